@@ -1,0 +1,43 @@
+"""The `PORTANET_*` environment variables, read when they are needed."""
+
+import os
+from pathlib import Path
+
+import platformdirs
+
+from portanet.errors import ArgumentError
+
+_SWITCH = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
+
+
+def engine() -> str | None:
+    return os.environ.get("PORTANET_ENGINE", "").strip() or None
+
+
+def cache_dir() -> Path:
+    """The folder for compiled kernels and downloads. It may not exist yet."""
+    chosen = os.environ.get("PORTANET_CACHE_DIR")
+    return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("portanet")
+
+
+def jit_enabled() -> bool:
+    return _SWITCH[_choice("PORTANET_JIT", *_SWITCH) or "1"]
+
+
+def profile_at_exit() -> bool:
+    return _SWITCH[_choice("PORTANET_PROFILE", *_SWITCH) or "0"]
+
+
+def print_kernels() -> bool:
+    return _choice("PORTANET_DEBUG", "kernels") is not None
+
+
+def opencl_schedule() -> str | None:
+    return _choice("PORTANET_OPENCL_SCHEDULE", "cpu", "gpu")
+
+
+def _choice(variable: str, *allowed: str) -> str | None:
+    value = os.environ.get(variable, "").strip().lower()
+    if value and value not in allowed:
+        raise ArgumentError(f"{variable}={value!r} is not understood; unset it or use one of: {', '.join(allowed)}")
+    return value or None
