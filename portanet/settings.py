@@ -20,6 +20,14 @@ def cache_dir() -> Path:
     return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("portanet")
 
 
+def mnist_url() -> str | None:
+    """The folder on a web server to download MNIST from, in place of the default mirrors."""
+    url = os.environ.get("PORTANET_MNIST_URL", "").strip()
+    if url and not url.lower().startswith(("http://", "https://")):
+        raise ArgumentError(f"PORTANET_MNIST_URL={url!r} is not understood; unset it or give an http(s):// address")
+    return url or None
+
+
 def jit_enabled() -> bool:
     return _SWITCH[_choice("PORTANET_JIT", *_SWITCH) or "1"]
 

@@ -1,0 +1,84 @@
+"""Decoding a picture file into the grey levels that a viewer would show."""
+
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING, BinaryIO, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from portanet.data.opening import open_file
+from portanet.errors import FileFormatError
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+Grey: TypeAlias = NDArray[np.float32]
+"""Levels from 0 (black) to `WHITE`, of shape `(height, width)`."""
+
+WHITE = 255
+_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "WEBP")
+
+
+def read_grey(path: Path, longest_side: int) -> Grey:
+    """A picture upright, grey and opaque, and shrunk by a whole factor if it is larger than `longest_side`."""
+    from PIL import Image, UnidentifiedImageError
+
+    with open_file(path) as file:
+        try:
+            picture = _decode(file, longest_side)
+        except UnidentifiedImageError as error:
+            raise FileFormatError(f"{path} is not a picture in a known format; save it as PNG or JPEG") from error
+        except Image.DecompressionBombError as error:
+            raise FileFormatError(f"{path} has too many pixels to decode safely; scale it down") from error
+        except Exception as error:  # Pillow's decoders report damage with a dozen built-in types
+            raise FileFormatError(f"{path} is a damaged picture ({error}); save or copy it again") from error
+    factor = -(-max(picture.size) // longest_side)
+    grey, alpha = _grey_and_alpha(picture)
+    if alpha.min() < WHITE:
+        backdrop = _backdrop(grey, alpha)
+        grey = np.asarray(backdrop + (grey - backdrop) * alpha / WHITE, np.float32)
+    return np.asarray(Image.fromarray(grey).reduce(factor))
+
+
+def resize(grey: Grey, height: int, width: int) -> Grey:
+    """Resample to `(height, width)`: by area when shrinking, which blurs least, and linearly when enlarging."""
+    from PIL import Image
+
+    method = Image.Resampling.BOX if max(grey.shape) >= 2 * max(height, width) else Image.Resampling.BILINEAR
+    return np.asarray(Image.fromarray(grey).resize((width, height), method))
+
+
+def _decode(file: BinaryIO, longest_side: int) -> "Image":
+    from PIL import Image, ImageOps
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Pillow warns of large photographs and odd metadata, and reads both
+        picture = Image.open(file, formats=_FORMATS)
+        picture.draft(None, (longest_side, longest_side))  # JPEG can decode straight to a smaller size
+        picture.load()
+        return ImageOps.exif_transpose(picture)
+
+
+def _grey_and_alpha(picture: "Image") -> tuple[Grey, NDArray[np.uint8]]:
+    if picture.mode.startswith("I"):  # 16-bit grey, which `convert` would clip instead of scale
+        levels = np.asarray(picture, np.float32)
+        opaque = levels != picture.info.get("transparency", -1)
+        # Bytes that were merely stored in 16 bits are left as they are.
+        return levels / np.float32(257 if levels.max() > WHITE else 1), opaque * np.uint8(WHITE)
+    rgba = picture.convert("RGBA")
+    return np.asarray(rgba.convert("L"), np.float32), np.asarray(rgba.getchannel("A"))
+
+
+def _backdrop(grey: Grey, alpha: NDArray[np.uint8]) -> float:
+    """The level to lay a transparent picture on, which leaves its drawing visible and adds no edge of its own."""
+    solid = alpha > alpha.max() // 2
+    if not solid.any():
+        return 0
+    if solid.mean() > 0.5:  # a page with clear margins or corners: continue the page
+        return float(np.median(grey[solid]))
+    # Strokes on nothing. The colour under the clear pixels is the paper that was keyed out, or else a filler.
+    strokes, hidden = float(grey[solid].mean()), float(np.median(grey[~solid]))
+    if abs(strokes - hidden) > WHITE / 4:
+        return hidden
+    return 0 if strokes > WHITE / 2 else WHITE
