@@ -1,0 +1,155 @@
+"""Decides which nodes share a kernel. Both passes take time in proportion to the graph, and nothing is recomputed."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from math import prod
+
+from portanet.compiler.groups import Group, Read, Stage
+from portanet.compiler.nodes import POINTWISE, Kind, Node
+from portanet.layout import Layout
+
+_MOST_NODES = 512  # compile time grows faster than a kernel's length
+_TINY = 1024  # a map of fewer points costs less than its launch
+
+
+def fuse(
+    nodes: Sequence[Node], outputs: Sequence[Node], max_operands: int, *, constants_are_operands: bool
+) -> list[Group]:
+    """Groups in an order that can run, each knowing which of its nodes to store."""
+    fuser = _Fuser(outputs, max_operands, constants_are_operands)
+    groups = fuser.hoist(fuser.sink(nodes))
+    stored = {node.base for node in outputs}
+    for group in groups:
+        stored.update(
+            read.source.base
+            for read in group.reads()
+            if read.needs_value and (read.stage is None or fuser.stage_of.get(read.source.base) is not read.stage)
+        )
+    for group in groups:
+        group.stores = sorted(stored.intersection(group.nodes()), key=lambda node: node.serial)
+    return groups
+
+
+class _Fuser:
+    def __init__(self, outputs: Sequence[Node], max_operands: int, constants_are_operands: bool) -> None:
+        self._outputs = {node.base for node in outputs}
+        self._max_operands = max_operands
+        self._free_kinds = {Kind.INDEX} if constants_are_operands else {Kind.INDEX, Kind.CONSTANT}
+        self.group_of: dict[Node, Group] = {}
+        self.stage_of: dict[Node, Stage | None] = {}
+
+    def sink(self, nodes: Sequence[Node]) -> list[Group]:
+        """From last to first, put each node in the earliest group that reads it. Later readers find it stored.
+
+        Computing as late as possible keeps the backward pass's values out of memory during the forward pass.
+        """
+        groups: list[Group] = []
+        readers: defaultdict[Node, list[tuple[Group, Read]]] = defaultdict(list)
+        for node in reversed(nodes):
+            if not node.is_computed:
+                continue
+            group, stage = self._join_reader(node, readers.pop(node, [])) or self._open(node, groups)
+            if node.kind in POINTWISE:
+                assert stage is not None
+                stage.nodes.append(node)
+                stage.strided |= _strided(node)
+            else:
+                _anchor(group, node)
+            self.group_of[node], self.stage_of[node] = group, stage
+            for read in group.reads_of(node, stage if node.kind in POINTWISE else None):
+                readers[read.source.base].append((group, read))
+        return groups[::-1]
+
+    def hoist(self, groups: list[Group]) -> list[Group]:
+        """From first to last, merge a map into an earlier loop over as many points, once its inputs are ready there.
+
+        This joins siblings, such as an optimizer's new weights and new moments, and gathers tiny maps.
+        """
+        kept: list[Group] = []
+        latest_map: dict[int, Group] = {}
+        for group in groups:
+            if group.anchor is not None:
+                kept.append(group)
+                continue
+            assert group.body is not None
+            size = prod(group.body.shape)
+            needs = [(source, read) for read in group.reads() if (source := self._source(read, group))]
+            hosts = [max((source for source, _ in needs), key=lambda source: source.position)] if needs else []
+            if (sibling := latest_map.get(size)) and (size <= _TINY or sibling.operands & _buffers(group)):
+                hosts.append(sibling)
+            if not any(self._merge(group, host, needs) for host in hosts):
+                kept.append(group)
+                latest_map[size] = group
+        return kept
+
+    def _open(self, node: Node, groups: list[Group]) -> tuple[Group, Stage | None]:
+        has_body = node.kind in POINTWISE or node.kind in (Kind.REDUCE, Kind.MATMUL)
+        group = Group(node.serial, Stage(node.shape) if has_body else None, operands={node, *self._operands(node)})
+        groups.append(group)
+        return group, group.body
+
+    def _join_reader(self, node: Node, readers: list[tuple[Group, Read]]) -> tuple[Group, Stage] | None:
+        if not readers:
+            return None
+        group = min((group for group, _ in readers), key=lambda group: group.position)
+        reads = [read for reader, read in readers if reader is group]
+        stage = reads[0].stage
+        if stage is None or any(read.stage is not stage for read in reads) or len(stage.nodes) >= _MOST_NODES:
+            return None
+        is_stored = node in self._outputs or len(reads) < len(readers)
+        if node.kind in POINTWISE:
+            if is_stored and stage is group.feed:  # better the epilogue of whatever comes before
+                return None
+            shape = stage.shape_with(node.shape, _strided(node))
+        elif node.kind in (Kind.REDUCE, Kind.MATMUL) and group.anchor is None:
+            shape = stage.shape_with(node.shape, set(), is_fixed=True)
+        else:
+            return None
+        operands = group.operands - {read.source for read in reads} | self._operands(node)
+        operands |= {node} if is_stored else set()
+        if shape is None or len(operands) >= self._max_operands:  # one is kept for the fault word
+            return None
+        stage.shape, group.operands = shape, operands
+        return group, stage
+
+    def _merge(self, group: Group, host: Group, needs: list[tuple[Group, Read]]) -> bool:
+        assert group.body is not None
+        if host.body is None or len(host.body.nodes) + len(group.body.nodes) > _MOST_NODES:
+            return False
+        for source, read in needs:
+            if source.position > host.position or (source is host and read.stage is None):
+                return False
+        operands = host.operands | group.operands
+        shape = host.body.shape_with(group.body.shape, group.body.strided)
+        if shape is None or len(operands) >= self._max_operands:
+            return False
+        host.body.shape, host.operands = shape, operands
+        host.body.nodes += group.body.nodes
+        host.body.strided |= group.body.strided
+        for node in group.body.nodes:
+            self.group_of[node], self.stage_of[node] = host, host.body
+        return True
+
+    def _source(self, read: Read, reader: Group) -> Group | None:
+        source = self.group_of.get(read.source.base)
+        return None if source is reader else source
+
+    def _operands(self, node: Node) -> set[Node]:
+        return {source for source in node.inputs if source.base.kind not in self._free_kinds}
+
+
+def _anchor(group: Group, node: Node) -> None:
+    group.anchor = node
+    if group.body is not None:
+        group.body.is_fixed = True
+    if node.kind in (Kind.REDUCE, Kind.INSERT):
+        group.feed = Stage(node.inputs[-1].shape, is_fixed=True)
+
+
+def _strided(node: Node) -> set[Layout]:
+    return {source.layout for source in node.inputs if not source.layout.is_contiguous}
+
+
+def _buffers(group: Group) -> set[Node]:
+    """The operands that are as large as the loop: reading one of them once for two maps saves memory traffic."""
+    return {operand for operand in group.operands if operand.is_whole}

@@ -1,0 +1,78 @@
+"""A group is the nodes that become one kernel."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from math import prod
+from typing import NamedTuple
+
+from portanet.compiler.nodes import Kind, Node
+from portanet.layout import Layout, Shape
+
+
+@dataclass(eq=False)
+class Stage:
+    """Pointwise nodes that run in one loop. Their shapes may differ by a reshape."""
+
+    shape: Shape
+    is_fixed: bool = False
+    """Whether the group's anchor dictates the loop's shape."""
+    nodes: list[Node] = field(default_factory=list)
+    strided: set[Layout] = field(default_factory=set)
+    """The layouts that the nodes read and that not every reshape can follow."""
+
+    def shape_with(self, shape: Shape, strided: set[Layout], *, is_fixed: bool = False) -> Shape | None:
+        """A loop shape that suits both this stage and nodes of `shape` that read `strided`, if there is one."""
+        if prod(shape) != prod(self.shape):
+            return None
+        if shape == self.shape:
+            return shape
+        if not is_fixed and all(layout.reshape(self.shape) for layout in strided):
+            return self.shape
+        if not self.is_fixed and all(layout.reshape(shape) for layout in self.strided):
+            return shape
+        return None
+
+
+class Read(NamedTuple):
+    """A group's need for a node. With a `stage`, it is point by point, so the node could be computed there."""
+
+    source: Node
+    stage: Stage | None
+    needs_value: bool = True
+
+
+@dataclass(eq=False)
+class Group:
+    """At most one anchor, a node that is not pointwise, with the pointwise work before and after it.
+
+    `body` is a map, or the anchor's epilogue. `feed` computes a reduction's terms or an insert's updates.
+    """
+
+    position: int
+    body: Stage | None = None
+    anchor: Node | None = None
+    feed: Stage | None = None
+    operands: set[Node] = field(default_factory=set)
+    """What the kernel may need an argument for."""
+    stores: list[Node] = field(default_factory=list)
+
+    def nodes(self) -> Iterator[Node]:
+        for stage in filter(None, (self.body, self.feed)):
+            yield from stage.nodes
+        if self.anchor is not None:
+            yield self.anchor
+
+    def reads(self) -> Iterator[Read]:
+        for stage in filter(None, (self.body, self.feed)):
+            for node in stage.nodes:
+                yield from self.reads_of(node, stage)
+        if self.anchor is not None:
+            yield from self.reads_of(self.anchor, None)
+
+    def reads_of(self, node: Node, stage: Stage | None) -> Iterator[Read]:
+        fed = len(node.inputs) - 1 if node.kind in (Kind.REDUCE, Kind.INSERT) else None
+        for position, source in enumerate(node.inputs):
+            reader = self.feed if position == fed else stage
+            yield Read(source, reader if source.is_whole else None)
+        for source in node.after:
+            yield Read(source, None, needs_value=False)

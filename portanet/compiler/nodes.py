@@ -1,0 +1,205 @@
+"""The compiler's graph. Nodes are immutable, and trust their arguments: ops validate, promote and broadcast."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from portanet.dtypes import DType, bool_, int32, int64
+from portanet.engines.faults import fault_code
+from portanet.engines.specs import Reduction, identity
+from portanet.layout import Layout, Shape, contiguous
+
+
+class Kind(Enum):
+    # In a buffer before the plan runs.
+    INPUT = auto()
+    FAULT_WORD = auto()
+    # In no buffer: kernels compute them on the spot.
+    CONSTANT = auto()
+    SCALAR = auto()
+    INDEX = auto()
+    UNDEFINED = auto()
+    # Another layout of a node that is not a view.
+    VIEW = auto()
+    # Computed, into a contiguous buffer unless fused away.
+    APPLY = auto()
+    CHECK = auto()
+    REDUCE = auto()
+    MATMUL = auto()
+    GATHER = auto()
+    SCATTER = auto()
+    INSERT = auto()
+    HOST = auto()
+
+
+IMMEDIATE = frozenset({Kind.CONSTANT, Kind.SCALAR, Kind.INDEX, Kind.UNDEFINED})
+GIVEN = frozenset({Kind.INPUT, Kind.FAULT_WORD})
+POINTWISE = frozenset({Kind.APPLY, Kind.CHECK})
+
+_serials = itertools.count()
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Node:
+    kind: Kind
+    dtype: DType
+    layout: Layout
+    inputs: tuple["Node", ...] = ()
+    detail: Any = None
+    after: tuple["Node", ...] = ()
+    """Effects that must happen first, though their values are not read."""
+    layer: str = ""
+    serial: int = field(default_factory=_serials.__next__)
+    """Grows with time, so sorting by it puts inputs first."""
+
+    @property
+    def shape(self) -> Shape:
+        return self.layout.shape
+
+    @property
+    def base(self) -> "Node":
+        return self.inputs[0] if self.kind is Kind.VIEW else self
+
+    @property
+    def nbytes(self) -> int:
+        return self.layout.size * self.dtype.itemsize
+
+    @property
+    def is_computed(self) -> bool:
+        return not (self.kind in IMMEDIATE or self.kind in GIVEN or self.kind is Kind.VIEW)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether this is all of its base, in order: at most a reshape."""
+        layout, base = self.layout, self.base.layout
+        return layout.offset == 0 and layout.is_contiguous and base.is_contiguous and layout.size == base.size
+
+
+FAULT_WORD = Node(Kind.FAULT_WORD, int64, contiguous(()))
+
+
+def given(dtype: DType, layout: Layout) -> Node:
+    """An input. Its offset comes with its buffer at each run, so that slices of one tensor share a plan."""
+    return Node(Kind.INPUT, dtype, Layout(layout.shape, layout.strides))
+
+
+def scalar(dtype: DType) -> Node:
+    """A number that the host supplies at each run."""
+    return Node(Kind.SCALAR, dtype, contiguous(()))
+
+
+def constant(value: Any, dtype: DType, shape: Shape = ()) -> Node:
+    bits = np.asarray(value, dtype.arithmetic.numpy).tobytes()
+    return broadcast(Node(Kind.CONSTANT, dtype, contiguous(()), detail=bits), shape)
+
+
+def undefined(dtype: DType, shape: Shape) -> Node:
+    """A blank for inserts to fill."""
+    return broadcast(Node(Kind.UNDEFINED, dtype, contiguous(())), shape)
+
+
+def index(length: int) -> Node:
+    """0, 1, ..., length − 1."""
+    return Node(Kind.INDEX, int64, contiguous((length,)))
+
+
+def view(node: Node, layout: Layout) -> Node:
+    """`layout` is relative to the node's base, as the node's own is."""
+    base = node.base
+    return base if layout == base.layout else Node(Kind.VIEW, base.dtype, layout, (base,))
+
+
+def broadcast(node: Node, shape: Shape) -> Node:
+    return view(node, node.layout.broadcast(shape))
+
+
+def apply(primitive: str, dtype: DType, *inputs: Node, after: tuple[Node, ...] = ()) -> Node:
+    """A scalar primitive, or "copy", on inputs of one shape."""
+    return _computed(Kind.APPLY, dtype, inputs[0].shape, tuple(map(_unfilled, inputs)), primitive, after)
+
+
+def copy(node: Node) -> Node:
+    return apply("copy", node.dtype, node)
+
+
+def check(holds: Node, value: Node, message: str, after: tuple[Node, ...]) -> Node:
+    """`value` where `holds`, and elsewhere zero and a fault with `message`."""
+    code = constant(fault_code(message), int32, value.shape)
+    return _computed(Kind.CHECK, int64, value.shape, (holds, value, code), None, after)
+
+
+def no_fault(after: tuple[Node, ...]) -> Node:
+    return apply("equal", bool_, FAULT_WORD, constant(0, int64), after=after)
+
+
+def reduce(reduction: Reduction, node: Node, axes: tuple[int, ...]) -> Node:
+    kept = tuple(length for axis, length in enumerate(node.shape) if axis not in axes)
+    if 0 in node.shape:
+        return constant(identity(reduction, node.dtype), node.dtype, kept)
+    return _computed(Kind.REDUCE, node.dtype, kept, (_unfilled(node),), (reduction, axes))
+
+
+def matmul(a: Node, b: Node) -> Node:
+    shape = (*a.shape[:-1], b.shape[-1])
+    if a.shape[-1] == 0:
+        return constant(0, a.dtype, shape)
+    return _computed(Kind.MATMUL, a.dtype, shape, (in_memory(a), in_memory(b)))
+
+
+def gather(source: Node, indices: Node, axis: int) -> Node:
+    return _computed(Kind.GATHER, source.dtype, indices.shape, (in_memory(source), in_memory(indices)), axis)
+
+
+def scatter(target: Node, indices: Node, updates: Node, axis: int, *, accumulate: bool) -> Node:
+    """A copy of `target` with `updates` written, or added, at `indices` along `axis`."""
+    if 0 in updates.shape:
+        return target
+    inputs = (_unfilled(target), in_memory(indices), in_memory(updates))
+    return _computed(Kind.SCATTER, target.dtype, target.shape, inputs, (axis, accumulate))
+
+
+def insert(target: Node, updates: Node, place: Layout) -> Node:
+    """A copy of `target` with `updates` written at `place`, a layout of that copy."""
+    if 0 in updates.shape:
+        return target
+    return _computed(Kind.INSERT, target.dtype, target.shape, (_unfilled(target), _unfilled(updates)), place)
+
+
+def host_call(
+    function: Callable[..., NDArray[Any]], dtype: DType, shape: Shape, *inputs: Node, after: tuple[Node, ...]
+) -> Node:
+    """An effect: at each run, `function` gets the inputs as NumPy arrays, and its result is uploaded."""
+    dense = tuple(in_memory(node if node.is_whole else copy(node)) for node in inputs)
+    return Node(Kind.HOST, dtype, contiguous(shape), dense, function, after)
+
+
+def in_memory(node: Node) -> Node:
+    """The same values, from a base that has a buffer."""
+    base = node.base
+    if base.kind is Kind.UNDEFINED or 0 in base.shape:
+        base = constant(0, base.dtype)
+    if base.kind not in IMMEDIATE:
+        return view(base, node.layout)
+    return view(Node(Kind.APPLY, base.dtype, base.layout, (base,), "copy"), node.layout)
+
+
+def _computed(
+    kind: Kind, dtype: DType, shape: Shape, inputs: tuple[Node, ...], detail: Any = None, after: tuple[Node, ...] = ()
+) -> Node:
+    if prod(shape) == 0:  # so that engines never see an empty launch
+        return view(constant(0, dtype), contiguous(shape))
+    return Node(kind, dtype, contiguous(shape), inputs, detail, after)
+
+
+def _unfilled(node: Node) -> Node:
+    """A buffer that was filled with one number reads as that number."""
+    base = node.base
+    if base.kind is Kind.APPLY and base.detail == "copy" and base.inputs[0].base.kind in (Kind.CONSTANT, Kind.SCALAR):
+        return broadcast(base.inputs[0].base, node.shape)
+    return node

@@ -1,0 +1,38 @@
+"""Drops the nodes that nothing needs, and merges those that compute the same.
+
+There is no algebra: `x * 0` is not 0 for NaN, and a compiled function must give the bits of the eager one.
+"""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+
+from portanet.compiler.nodes import Kind, Node
+
+_UNIQUE = frozenset({Kind.INPUT, Kind.SCALAR, Kind.HOST})
+
+
+def simplify(roots: Sequence[Node]) -> tuple[list[Node], list[Node]]:
+    """The nodes that remain, inputs first, and what each root became."""
+    became: dict[Node, Node] = {}
+    distinct: dict[Hashable, Node] = {}
+    for node in _reachable(roots):
+        inputs = tuple([became[source] for source in node.inputs])
+        after = tuple([became[source] for source in node.after])
+        key = node if node.kind in _UNIQUE else (node.kind, node.dtype, node.layout, node.detail, inputs, after)
+        if key not in distinct:
+            is_unchanged = inputs == node.inputs and after == node.after
+            distinct[key] = node if is_unchanged else replace(node, inputs=inputs, after=after)
+        became[node] = distinct[key]
+    return list(distinct.values()), [became[root] for root in roots]
+
+
+def _reachable(roots: Sequence[Node]) -> list[Node]:
+    seen = set(roots)
+    pending = list(seen)
+    while pending:
+        node = pending.pop()
+        for source in (*node.inputs, *node.after):
+            if source not in seen:
+                seen.add(source)
+                pending.append(source)
+    return sorted(seen, key=lambda node: node.serial)

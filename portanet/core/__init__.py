@@ -1,0 +1,1 @@
+"""Tensors, state cells, dispatch, the reverse walk and the precision slots."""

@@ -1,0 +1,174 @@
+"""The one way down: every op is launched or recorded here, and joins the tape here.
+
+An eager op is a small trace too. It is compiled once for each signature of its operands, so a decomposition runs fused.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Hashable, Sequence
+from functools import update_wrapper
+from typing import Any, NamedTuple, cast
+
+from portanet.compiler.nodes import Node
+from portanet.core.program import Program
+from portanet.core.scope import scope
+from portanet.core.tape import Entry, Origin, Saved
+from portanet.core.tensor import Tensor
+from portanet.core.trace import Trace
+from portanet.core.values import Literal, Stored, Value, share
+from portanet.dtypes import DType
+from portanet.errors import EngineError
+from portanet.layout import Layout
+from portanet.lru import LruCache
+
+_programs: LruCache[Hashable, Program] = LruCache(4096)
+
+
+class Like(NamedTuple):
+    """What a derivative rule may know of its operand without keeping it in memory."""
+
+    dtype: DType
+    layout: Layout
+
+
+class Op:
+    """`body(*operands, **params)` computes one tensor from tensors and hashable parameters, out of other ops.
+
+    An op with derivative rules always runs as one fused program. One with none does too, until a gradient is wanted:
+    then its body runs op by op, and is differentiated as any other code.
+    """
+
+    def __init__(self, body: Callable[..., Any], name: str | None = None) -> None:
+        update_wrapper(self, body)
+        self.name = name or body.__name__.lstrip("_")
+        self._body = body
+        self._rules: list[tuple[Callable[..., Tensor], tuple[str, ...]] | None] | None = None
+        self._operand_names: list[str] = []
+
+    def derivatives(self, **rules: Callable[..., Tensor] | None) -> Op:
+        """Give a rule for each operand, by name and in order: its cotangent, or None if it has none.
+
+        A rule asks for what it needs by naming its arguments: `grad` (the result's cotangent), `out` (the result), `like`
+        (its own operand's dtype and layout), any operand, any parameter. Only what a needed rule names is kept.
+        """
+        self._operand_names = list(rules)
+        self._rules = [rule and (rule, tuple(inspect.signature(rule).parameters)) for rule in rules.values()]
+        return self
+
+    def __call__(self, *operands: Tensor, **params: Hashable) -> Tensor:
+        if scope.trace is not None:
+            operands = tuple(map(scope.trace.live, operands))
+        if not needs_gradient(operands):
+            return Tensor._of(self.evaluate([operand._value for operand in operands], params)[0])
+        if self._rules is None:
+            with scope.set(slots=None):
+                return cast(Tensor, self._body(*operands, **params))
+        out = Tensor._of(self.evaluate([operand._value for operand in operands], params)[0])
+        if out.dtype.is_float:
+            self._join_tape(out, operands, params)
+        return out
+
+    def update(self, targets: Sequence[Tensor], *operands: Tensor, **params: Hashable) -> None:
+        """Call `body(*targets, *operands)` and make its results the targets' values, in place where nobody can tell.
+
+        Nothing joins the tape.
+        """
+        targets = [target._live() for target in targets]
+        # Sharing the operands makes one that is also a target count as another holder.
+        values = [target._value for target in targets] + [share(operand._live()._value) for operand in operands]
+        for target, value in zip(targets, self.evaluate(values, params, len(targets)), strict=True):
+            target._value = value
+
+    def evaluate(self, values: Sequence[Value], params: dict[str, Hashable], overwrite: int = 0) -> Sequence[Value]:
+        if scope.trace is not None:
+            self._check_devices(values)
+            return self._record(scope.trace, values, params)
+        key = (self, overwrite, *params.items(), *[value.signature() for value in values])
+        program = _programs.get(key) or _programs.put(key, self._compile(values, params, overwrite))
+        stored = [value for value in values if type(value) is Stored]
+        return program.run(stored, [value.number for value in values if type(value) is Literal])
+
+    def _record(self, trace: Trace, values: Sequence[Value], params: dict[str, Hashable]) -> Sequence[Value]:
+        with scope.set(recording=False, slots=None):
+            results = self._body(*map(Tensor._of, values), **params)
+        return [result._live()._value for result in ([results] if isinstance(results, Tensor) else results)]
+
+    def _compile(self, values: Sequence[Value], params: dict[str, Hashable], overwrite: int) -> Program:
+        self._check_devices(values)
+        trace = Trace()
+        with scope.set(trace=trace, layer=""):
+            outputs = self._record(trace, [trace.placeholder(value) for value in values], params)
+        assert not trace.probes, f"{self.name} must take every tensor as an operand"
+        program = trace.compile(outputs, {position: position for position in range(overwrite)}, specialize=False)
+        assert program is not None
+        return program
+
+    def _check_devices(self, values: Sequence[Value]) -> None:
+        for value in values:
+            if value.device is not values[0].device:
+                raise mixed_devices(self.name, values[0], value)
+
+    def _join_tape(self, out: Tensor, operands: Sequence[Tensor], params: dict[str, Hashable]) -> None:
+        assert self._rules is not None
+        rules = [rule if operand._origin else None for rule, operand in zip(self._rules, operands, strict=True)]
+        if not any(rules):
+            return
+        asked = {name for rule in filter(None, rules) for name in rule[1]}
+        kept = {
+            name: Saved(share(operand._value), operand._origin)
+            for name, operand in zip(self._operand_names, operands, strict=True)
+            if name in asked
+        }
+        if "out" in asked:
+            kept["out"] = Saved(share(out._value), 0)
+        names = list(kept)
+        likes = [Like(operand.dtype, operand._value.layout) for operand in operands]
+
+        def pullback(cotangents: dict[int, Tensor], saved: list[Tensor], wanted: list[bool]) -> list[Tensor | None]:
+            offered: dict[str, Any] = {"grad": cotangents[0], **params, **dict(zip(names, saved, strict=True))}
+            return [
+                rule[0](*[like if name == "like" else offered[name] for name in rule[1]])
+                if rule and is_wanted
+                else None
+                for rule, like, is_wanted in zip(rules, likes, wanted, strict=True)
+            ]
+
+        parents = [operand._origin if rule else None for rule, operand in zip(rules, operands, strict=True)]
+        out._origin = Origin(Entry(pullback, parents, list(kept.values())))
+
+
+class Primitive(Op):
+    """An op whose body maps the compiler's nodes to a node."""
+
+    def __init__(self, body: Callable[..., Node], name: str | None = None) -> None:
+        super().__init__(body, name)
+
+    def _record(self, trace: Trace, values: Sequence[Value], params: dict[str, Hashable]) -> Sequence[Value]:
+        return [trace.value(self._body(*map(trace.node, values), **params), values[0].device)]
+
+
+class View(Op):
+    """An op whose body maps its operand's layout to another. It launches nothing."""
+
+    def __init__(self, body: Callable[..., Layout]) -> None:
+        super().__init__(body)
+
+    def evaluate(self, values: Sequence[Value], params: dict[str, Hashable], overwrite: int = 0) -> Sequence[Value]:
+        return [values[0].view(self._body(values[0].layout, **params))]
+
+
+def needs_gradient(operands: Sequence[Tensor]) -> bool:
+    """Whether an op on these live tensors joins the tape."""
+    if scope.recording:
+        for operand in operands:
+            if operand._origin is not None:
+                return True
+    return False
+
+
+def mixed_devices(name: str, first: Value, second: Value) -> EngineError:
+    return EngineError(
+        f"{name}: one tensor is on {first.device} and another on {second.device}; move one with to_device, "
+        "or a module with to"
+    )

@@ -1,0 +1,100 @@
+"""Runs a plan on a device."""
+
+import time
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from portanet.compiler import compile_graph, nodes
+from portanet.compiler.lower import HostCall
+from portanet.compiler.memory import Plan, Step
+from portanet.core import profiler
+from portanet.core.scope import scope
+from portanet.core.values import Stored
+from portanet.dtypes import DType
+from portanet.engines.device import Device
+from portanet.engines.specs import KernelSpec
+from portanet.layout import Layout, contiguous
+
+
+class Program:
+    """A plan with its kernels. It holds no buffer between runs, so programs share the pool and threads share programs."""
+
+    def __init__(self, plan: Plan, device: Device) -> None:
+        profiler.start_if_asked()
+        self.plan = plan
+        self.device = device
+        kernels = iter(device.compile([step.action for step in plan.steps if isinstance(step.action, KernelSpec)]))
+        self._steps = [(step, next(kernels) if isinstance(step.action, KernelSpec) else None) for step in plan.steps]
+
+    def run(self, inputs: Sequence[Stored], scalars: Sequence[np.generic]) -> list[Stored]:
+        """The outputs. An input that the plan overwrites must be replaced by its output; other holders keep the old."""
+        plan, device = self.plan, self.device
+        if plan.overwritten:
+            inputs = list(inputs)
+            for position in plan.overwritten:
+                if inputs[position].storage.holders > 1:
+                    inputs[position] = dense_copy(inputs[position])
+        unassigned = plan.buffer_count - len(inputs)
+        storages: list[Any] = [value.storage for value in inputs] + [None] * unassigned
+        offsets = [value.layout.offset for value in inputs] + [0] * unassigned
+        storages[len(inputs)] = device.fault_word.storage
+        numbers = (*scalars, *plan.constants)
+        take = device.pool.take
+
+        for step, kernel in self._steps:
+            for buffer, nbytes in step.take:
+                storages[buffer] = take(nbytes)
+            if kernel is None:
+                self._call_host(step, storages, offsets)
+            else:
+                regions = [(storages[buffer].buffer, offsets[buffer] + offset) for buffer, offset in step.regions]
+                if kernel.workspace:
+                    workspace = take(kernel.workspace)
+                    regions.append((workspace.buffer, 0))
+                if profiler.running:
+                    device.engine.synchronize()
+                    start = time.perf_counter()
+                    kernel.launch(regions, [numbers[number] for number in step.scalars])
+                    device.engine.synchronize()
+                    profiler.record(kernel.name, step.layer or scope.layer, start, time.perf_counter() - start)
+                else:
+                    kernel.launch(regions, [numbers[number] for number in step.scalars])
+                if plan.may_fault:
+                    device.fault_word.unread = True
+            for buffer in step.give_back:
+                storages[buffer] = None
+
+        return [
+            Stored(storages[buffer], dtype, _shifted(layout, offsets[buffer]), device)
+            for buffer, dtype, layout in plan.outputs
+        ]
+
+    def _call_host(self, step: Step, storages: list[Any], offsets: list[int]) -> None:
+        assert isinstance(step.action, HostCall)
+        *given, (result, _) = step.regions
+        arrays = [
+            self.device.download(storages[buffer], dtype, _shifted(contiguous(shape), offsets[buffer]))
+            for (buffer, _), (dtype, shape) in zip(given, step.action.arguments, strict=True)
+        ]
+        self.device.write(storages[result], step.action.function(*arrays))
+
+
+def dense_copy(value: Stored) -> Stored:
+    """The same elements, contiguous, in a storage of their own."""
+    program = _copier(value.dtype, Layout(value.layout.shape, value.layout.strides), value.device)
+    return program.run([value], [])[0]
+
+
+@lru_cache(maxsize=256)
+def _copier(dtype: DType, layout: Layout, device: Device) -> Program:
+    source = nodes.given(dtype, layout)
+    limit = device.info.max_operands
+    plan = compile_graph([source], [], [nodes.copy(source)], [], donors={}, specialize=False, max_operands=limit)
+    return Program(plan, device)
+
+
+def _shifted(layout: Layout, offset: int) -> Layout:
+    return Layout(layout.shape, layout.strides, layout.offset + offset) if offset else layout

@@ -1,0 +1,40 @@
+"""The ambient modes. Each thread has its own."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from portanet.core.precision import Precision
+    from portanet.core.trace import Trace
+    from portanet.engines.device import Device
+
+
+class Scope(threading.local):
+    trace: Trace | None = None
+    """Where ops are recorded instead of launched."""
+    recording: bool = True
+    """Whether ops join the tape."""
+    device: Device | None = None
+    """The choice of `use_engine`."""
+    precision: Precision | None = None
+    """The choice of `use_precision`, which new modules keep."""
+    slots: Precision | None = None
+    """The profile of the module whose `forward` is running."""
+    layer: str = ""
+    """That module's name, for the profiler."""
+
+    @contextmanager
+    def set(self, **modes: Any) -> Iterator[None]:
+        before = {name: getattr(self, name) for name in modes}
+        self.__dict__.update(modes)
+        try:
+            yield
+        finally:
+            self.__dict__.update(before)
+
+
+scope = Scope()

@@ -1,0 +1,71 @@
+"""The record of how differentiable tensors were made. It points only backward in time, so it holds no cycle."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+
+from portanet.core.scope import scope
+from portanet.core.values import Value
+
+if TYPE_CHECKING:
+    from portanet.core.tensor import Tensor
+
+# From the outputs' cotangents by position, the saved tensors, and which parents are wanted, to the parents' cotangents.
+Pullback: TypeAlias = Callable[[dict[int, "Tensor"], list["Tensor"], list[bool]], Sequence["Tensor | None"]]
+
+_serials = itertools.count()
+
+
+class Origin(NamedTuple):
+    entry: Entry
+    output: int = 0
+
+
+class Saved(NamedTuple):
+    """A value kept for the backward pass. For the entry's own output, `origin` is its position, to avoid a cycle."""
+
+    value: Value
+    origin: Origin | int | None
+
+
+class Entry:
+    """One op's call. `pullback` is None once a backward pass has freed it."""
+
+    __slots__ = ("layer", "parents", "pullback", "saved", "serial")
+
+    def __init__(
+        self, pullback: Pullback | None, parents: Sequence[Origin | None], saved: Sequence[Saved] = ()
+    ) -> None:
+        self.pullback = pullback
+        self.parents = parents
+        self.saved = saved
+        self.layer = scope.layer
+        self.serial = next(_serials)
+
+    def free(self) -> None:
+        self.pullback, self.parents, self.saved = None, (), ()
+
+
+class Leaf(Entry):
+    """Where gradients end: in `tensor`'s `grad`. Under jit, one with no tensor stands for a tape outside the function."""
+
+    __slots__ = ("tensor",)
+
+    def __init__(self, tensor: Tensor | None) -> None:
+        super().__init__(None, ())
+        self.tensor = None if tensor is None else weakref.ref(tensor)
+
+
+def ancestry(entries: Iterable[Entry], *, since: int = 0) -> list[Entry]:
+    """The entries and all that they came from, oldest first, leaving out those older than serial `since`."""
+    seen = {entry for entry in entries if entry.serial >= since}
+    pending = list(seen)
+    while pending:
+        for parent in pending.pop().parents:
+            if parent is not None and parent.entry not in seen and parent.entry.serial >= since:
+                seen.add(parent.entry)
+                pending.append(parent.entry)
+    return sorted(seen, key=lambda entry: entry.serial)

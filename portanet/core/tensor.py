@@ -1,0 +1,379 @@
+"""The tensor: a mutable handle on an immutable value."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from math import prod
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from portanet import ops  # the one upward import: operators are ops
+from portanet.core.scope import scope
+from portanet.core.tape import Leaf, Origin
+from portanet.core.values import Traced, Value, share
+from portanet.dtypes import DType, DTypeLike, bfloat16
+from portanet.engines.device import Device
+from portanet.errors import ArgumentError, DTypeError, GradientError, ShapeError
+from portanet.layout import Shape
+
+if TYPE_CHECKING:
+    from portanet.core.placement import DeviceLike
+
+Operand: TypeAlias = "Tensor | NDArray[Any] | np.generic | bool | int | float"
+Axes: TypeAlias = int | Sequence[int] | None
+
+
+class Tensor:
+    """An N-dimensional array on a device. Make one with `pn.asarray`, `pn.zeros` and the like.
+
+    Every op returns a new tensor. `x[i] = v` and `x += v` change `x` and nothing else: no slice, and no saved value.
+    """
+
+    __slots__ = ("__weakref__", "_grad", "_origin", "_value")
+    __array_ufunc__ = None  # so that a NumPy array on the left of an operator leaves the work to the tensor
+
+    _value: Value
+    _origin: Origin | None
+    _grad: Tensor | None
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise DTypeError("a Tensor is not constructed directly; use pn.asarray(data)")
+
+    @classmethod
+    def _of(cls, value: Value, origin: Origin | None = None) -> Self:
+        tensor = object.__new__(cls)
+        tensor._value, tensor._origin, tensor._grad = value, origin, None
+        return tensor
+
+    def _twin(self, value: Value) -> Self:
+        """A handle of this one's class on another value."""
+        return self._of(value)
+
+    def _live(self) -> Tensor:
+        """Where this tensor's state is kept: here, or under jit in its shadow."""
+        return self if scope.trace is None else scope.trace.live(self)
+
+    # Description
+
+    @property
+    def shape(self) -> Shape:
+        return self._value.layout.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._value.dtype
+
+    @property
+    def device(self) -> Device:
+        return self._live()._value.device
+
+    @property
+    def ndim(self) -> int:
+        return len(self._value.layout.shape)
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return prod(self.shape)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise DTypeError("len: a 0-d tensor has no length; read it with item()")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[row] for row in range(len(self)))
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def __repr__(self) -> str:
+        name = type(self).__name__
+        if scope.trace is not None or isinstance(self._value, Traced):
+            return f"{name}(<traced>, shape={self.shape}, dtype={self.dtype})"
+        values = np.array2string(self.numpy(), separator=", ", prefix=f"{name}(")
+        shape = f", shape={self.shape}" if self.size == 0 or "..." in values else ""
+        grad = ", requires_grad=True" if self.requires_grad else ""
+        return f"{name}({values}{shape}, dtype={self.dtype}, device='{self.device}'{grad})"
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else repr(self)
+
+    # Derivatives
+
+    @property
+    def requires_grad(self) -> bool:
+        return self._live()._origin is not None
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: bool) -> None:
+        live = self._live()
+        if wanted and not self.dtype.is_float:
+            raise DTypeError(f"requires_grad: a tensor of {self.dtype} has no gradient; convert it to a float dtype")
+        if not wanted and live._origin is not None and not isinstance(live._origin.entry, Leaf):
+            raise GradientError("requires_grad: this tensor was computed from one that needs a gradient; use detach()")
+        live._origin = (live._origin or Origin(Leaf(live))) if wanted else None
+
+    @property
+    def grad(self) -> Tensor | None:
+        """What `backward` has added up, for a tensor that was made with `requires_grad`."""
+        return self._grad if scope.trace is None else scope.trace.read(self, "_grad")
+
+    @grad.setter
+    def grad(self, gradient: Tensor | None) -> None:
+        if gradient is not None:
+            ops.gradients.check_matches("grad", gradient, self)
+        if scope.trace is None:
+            self._grad = gradient
+        else:
+            scope.trace.write(self, "_grad", gradient)
+
+    def backward(self, cotangent: Tensor | None = None, *, retain_graph: bool = False) -> None:
+        """Add to each leaf's `grad` the derivative of `sum(self * cotangent)`. One element needs no cotangent."""
+        ops.gradients.backward(self, cotangent, retain_graph=retain_graph)
+
+    def detach(self) -> Tensor:
+        """The same values, through which no gradient flows."""
+        return Tensor._of(share(self._live()._value))
+
+    # Reading, always as a host copy
+
+    def numpy(self) -> NDArray[Any]:
+        """A NumPy copy. `bfloat16` comes as `float32`."""
+        array = ops.creation.to_host(self)
+        return array.astype(np.float32) if self.dtype is bfloat16 else array
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is False:
+            raise ArgumentError("a tensor reaches NumPy only as a copy; leave out copy=False")
+        return np.asarray(self.numpy(), dtype)
+
+    def item(self) -> Any:
+        """The only element, as a Python number."""
+        if self.size != 1:
+            raise ShapeError(
+                f"a tensor of shape {self.shape} is not one number; index it, reduce it (sum, any, all) or use tolist()"
+            )
+        return self.numpy().item()
+
+    def tolist(self) -> Any:
+        return self.numpy().tolist()
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __index__(self) -> int:
+        if not self.dtype.is_integer or self.shape:
+            raise DTypeError(f"only a 0-d integer tensor is an index, not one of {self.dtype} and shape {self.shape}")
+        return int(self.item())
+
+    # Copies
+
+    def copy(self) -> Tensor:
+        return ops.creation.asarray(self, copy=True)
+
+    def to_device(self, device: DeviceLike, /, *, stream: None = None) -> Tensor:
+        """The same values on another device. Gradients flow back."""
+        return ops.creation.to_device(self, device, stream=stream)
+
+    def astype(self, dtype: DTypeLike, /, *, copy: bool = True) -> Tensor:
+        return ops.casting.astype(self, dtype, copy=copy)
+
+    def __copy__(self) -> Self:
+        twin = self._twin(share(self._live()._value))
+        twin.requires_grad = self.requires_grad
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = self.__copy__()
+        twin.grad = None if self.grad is None else self.grad.detach()
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"array": ops.creation.to_host(self), "device": str(self.device), "requires_grad": self.requires_grad}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._value = share(ops.creation.restore(state["array"], state["device"])._value)
+        self._origin = self._grad = None
+        self.requires_grad = state["requires_grad"]
+
+    # Shapes
+
+    @property
+    def T(self) -> Tensor:  # noqa: N802
+        """The transpose of a matrix."""
+        if self.ndim != 2:
+            raise ShapeError(f"T: a tensor of shape {self.shape} is not a matrix; use mT, or permute")
+        return ops.views.matrix_transpose(self)
+
+    @property
+    def mT(self) -> Tensor:  # noqa: N802
+        """The last two axes swapped."""
+        return ops.views.matrix_transpose(self)
+
+    def reshape(self, *shape: int | Sequence[int]) -> Tensor:
+        return ops.views.reshape(self, _numbers(shape))
+
+    def permute(self, *axes: int | Sequence[int]) -> Tensor:
+        return ops.views.permute_dims(self, _numbers(axes))
+
+    def swapaxes(self, axis1: int, axis2: int, /) -> Tensor:
+        return ops.views.swapaxes(self, axis1, axis2)
+
+    def flatten(self, start: int = 0, end: int = -1) -> Tensor:
+        """Axes `start` to `end`, inclusive, merged into one."""
+        return ops.views.flatten(self, start, end)
+
+    def squeeze(self, axis: Axes = None, **misnamed: Any) -> Tensor:
+        """Without the given axes of length one, or by default without all of them."""
+        every = tuple(axis for axis, length in enumerate(self.shape) if length == 1)
+        return ops.views.squeeze(self, every if axis is None else axis, **misnamed)
+
+    def __getitem__(self, key: Any) -> Tensor:
+        return ops.indexing.get_item(self, key)
+
+    def __setitem__(self, key: Any, value: Operand | Sequence[Any]) -> None:
+        ops.indexing.set_item(self, key, value)
+
+    # Reductions
+
+    def sum(self, axis: Axes = None, **options: Any) -> Tensor:
+        return ops.reductions.sum(self, axis=axis, **options)
+
+    def mean(self, axis: Axes = None, **options: Any) -> Tensor:
+        return ops.reductions.mean(self, axis=axis, **options)
+
+    def max(self, axis: Axes = None, **options: Any) -> Tensor:
+        return ops.reductions.max(self, axis=axis, **options)
+
+    def min(self, axis: Axes = None, **options: Any) -> Tensor:
+        return ops.reductions.min(self, axis=axis, **options)
+
+    def argmax(self, axis: int | None = None, **options: Any) -> Tensor:
+        return ops.reductions.argmax(self, axis=axis, **options)
+
+    # Operators
+
+    def __neg__(self) -> Tensor:
+        return ops.arithmetic.negative(self)
+
+    def __pos__(self) -> Tensor:
+        return ops.arithmetic.positive(self)
+
+    def __abs__(self) -> Tensor:
+        return ops.arithmetic.abs(self)
+
+    def __invert__(self) -> Tensor:
+        return ops.logic.bitwise_invert(self)
+
+    def __eq__(self, other: object) -> Tensor:  # type: ignore[override]
+        return ops.logic.equal(self, other) if ops.operands.is_operand(other) else NotImplemented
+
+    def __ne__(self, other: object) -> Tensor:  # type: ignore[override]
+        return ops.logic.not_equal(self, other) if ops.operands.is_operand(other) else NotImplemented
+
+    def __lt__(self, other: Operand) -> Tensor:
+        return ops.logic.less(self, other)
+
+    def __le__(self, other: Operand) -> Tensor:
+        return ops.logic.less_equal(self, other)
+
+    def __gt__(self, other: Operand) -> Tensor:
+        return ops.logic.greater(self, other)
+
+    def __ge__(self, other: Operand) -> Tensor:
+        return ops.logic.greater_equal(self, other)
+
+    def __add__(self, other: Operand) -> Tensor:
+        return ops.arithmetic.add(self, other)
+
+    def __radd__(self, other: Operand) -> Tensor:
+        return ops.arithmetic.add(other, self)
+
+    def __iadd__(self, other: Operand) -> Self:
+        return ops.writes.in_place(ops.arithmetic.add, self, other)
+
+    def __sub__(self, other: Operand) -> Tensor:
+        return ops.arithmetic.subtract(self, other)
+
+    def __rsub__(self, other: Operand) -> Tensor:
+        return ops.arithmetic.subtract(other, self)
+
+    def __isub__(self, other: Operand) -> Self:
+        return ops.writes.in_place(ops.arithmetic.subtract, self, other)
+
+    def __mul__(self, other: Operand) -> Tensor:
+        return ops.arithmetic.multiply(self, other)
+
+    def __rmul__(self, other: Operand) -> Tensor:
+        return ops.arithmetic.multiply(other, self)
+
+    def __imul__(self, other: Operand) -> Self:
+        return ops.writes.in_place(ops.arithmetic.multiply, self, other)
+
+    def __truediv__(self, other: Operand) -> Tensor:
+        return ops.arithmetic.divide(self, other)
+
+    def __rtruediv__(self, other: Operand) -> Tensor:
+        return ops.arithmetic.divide(other, self)
+
+    def __itruediv__(self, other: Operand) -> Self:
+        return ops.writes.in_place(ops.arithmetic.divide, self, other)
+
+    def __pow__(self, other: Operand) -> Tensor:
+        return ops.powers.pow(self, other)
+
+    def __rpow__(self, other: Operand) -> Tensor:
+        return ops.powers.pow(other, self)
+
+    def __ipow__(self, other: Operand) -> Self:
+        return ops.writes.in_place(ops.powers.pow, self, other)
+
+    def __matmul__(self, other: Operand) -> Tensor:
+        return ops.products.matmul(self, other)
+
+    def __rmatmul__(self, other: Operand) -> Tensor:
+        return ops.products.matmul(other, self)
+
+    def __imatmul__(self, other: Operand) -> Self:
+        return ops.writes.in_place(ops.products.matmul, self, other)
+
+    def __and__(self, other: Operand) -> Tensor:
+        return ops.logic.bitwise_and(self, other)
+
+    def __rand__(self, other: Operand) -> Tensor:
+        return ops.logic.bitwise_and(other, self)
+
+    def __iand__(self, other: Operand) -> Self:
+        return ops.writes.in_place(ops.logic.bitwise_and, self, other)
+
+    def __or__(self, other: Operand) -> Tensor:
+        return ops.logic.bitwise_or(self, other)
+
+    def __ror__(self, other: Operand) -> Tensor:
+        return ops.logic.bitwise_or(other, self)
+
+    def __ior__(self, other: Operand) -> Self:
+        return ops.writes.in_place(ops.logic.bitwise_or, self, other)
+
+    def __xor__(self, other: Operand) -> Tensor:
+        return ops.logic.bitwise_xor(self, other)
+
+    def __rxor__(self, other: Operand) -> Tensor:
+        return ops.logic.bitwise_xor(other, self)
+
+    def __ixor__(self, other: Operand) -> Self:
+        return ops.writes.in_place(ops.logic.bitwise_xor, self, other)
+
+
+def _numbers(given: tuple[int | Sequence[int], ...]) -> Any:
+    """Methods take a tuple, a list or separate numbers."""
+    return given[0] if len(given) == 1 and isinstance(given[0], Sequence) else given

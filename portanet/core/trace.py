@@ -1,0 +1,246 @@
+"""Records ops as a graph, and what the recorded code reads and writes outside itself.
+
+A trace never touches the world. Each outside tensor that it meets gets a *shadow*, a stand-in whose value is an input of
+the graph and which takes the writes. Reads become probes and guards, which tell whether the graph still applies; writes
+are collected at the end, for each replay to make.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from portanet.compiler import compile_graph, nodes
+from portanet.compiler.nodes import Kind, Node
+from portanet.core.program import Program
+from portanet.core.scope import scope
+from portanet.core.snapshot import is_immutable, snapshot
+from portanet.core.tape import Leaf, Origin
+from portanet.core.tensor import Tensor
+from portanet.core.values import Literal, Stored, Traced, Value, escaped
+from portanet.dtypes import DType
+from portanet.engines.device import Device
+from portanet.errors import TraceError
+
+# Finds an object in a later call, from that call's tensor arguments and what earlier probes found.
+Locator: TypeAlias = Callable[[Sequence[Tensor], Sequence[Any]], Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Probe:
+    """A place where a tensor was looked for, and the `describe` of what was there."""
+
+    locate: Locator
+    expected: Hashable
+    label: str
+
+
+@dataclass(frozen=True, slots=True)
+class Guard:
+    """A Python value that steered the recorded code."""
+
+    read: Callable[[], Any]
+    original: Any
+    expected: Hashable
+    label: str
+
+    def holds(self) -> bool:
+        value = self.read()
+        return value is self.original or snapshot(value) == self.expected
+
+
+@dataclass(frozen=True, slots=True)
+class Shadow:
+    """The stand-in for what probe number `probe` found, and how it began."""
+
+    probe: int
+    tensor: Tensor
+    value: Traced
+    origin: Origin | None
+
+
+@dataclass(slots=True)
+class Cell:
+    """An attribute that holds a tensor or None: a tensor's gradient, or a module's buffer."""
+
+    owner: Locator
+    name: str
+    content: Tensor | None
+    is_written: bool
+
+
+def describe(found: Tensor | None, seen: dict[int, int], number: int) -> Hashable:
+    """All that a graph assumes of what a probe found. A tensor that was found before is described by that probe."""
+    if found is None:
+        return None
+    first = seen.setdefault(id(found), number)
+    if first != number:
+        return first
+    origin = found._origin
+    return found._value.signature(), type(found), None if origin is None else type(origin.entry)
+
+
+class Trace:
+    def __init__(self) -> None:
+        self.device: Device | None = None
+        self.inputs: list[Node] = []
+        self.scalars: list[Node] = []
+        self.effects: list[Node] = []
+        self.probes: list[Probe] = []
+        self.found: list[Tensor | None] = []
+        self.shadows: dict[int, Shadow] = {}  # by probe, in the order of `inputs`
+        self.guards: dict[Hashable, Guard] = {}
+        self.operands: list[tuple[Callable[[], Any], DType]] = []  # in the order of `scalars`
+        self.cells: dict[Hashable, Cell] = {}
+        self.born: dict[int, object] = {}  # objects made by the recorded code, which are its own to change
+        self._seen: dict[int, int] = {}
+        self._captured: dict[int, Tensor] = {}
+        self._probe_of_shadow: dict[int, int] = {}
+        self._last: dict[Kind, tuple[Node, ...]] = {}
+
+    # The graph
+
+    def node(self, value: Value) -> Node:
+        if isinstance(value, Literal):
+            return nodes.constant(value.number, value.dtype, value.layout.shape)
+        assert isinstance(value, Traced), "operands are made live first"
+        return value.node
+
+    def value(self, node: Node, device: Device) -> Traced:
+        if self.device is None:
+            self.device = device
+        elif device is not self.device:
+            raise TraceError(
+                f"a function under jit runs on one device, but this one uses {self.device} and {device}; "
+                "move the tensors with to_device before the call"
+            )
+        if not node.base.layer:
+            node.base.layer = scope.layer
+        return Traced(node, self, device)
+
+    def placeholder(self, like: Value) -> Traced:
+        """An input of the graph, to be fed values like this one."""
+        if isinstance(like, Literal):
+            self.scalars.append(nodes.scalar(like.dtype))
+            return self.value(nodes.broadcast(self.scalars[-1], like.layout.shape), like.device)
+        self.inputs.append(nodes.given(like.dtype, like.layout))
+        return self.value(self.inputs[-1], like.device)
+
+    def effect(self, kind: Kind, make: Callable[[tuple[Node, ...]], Node]) -> Node:
+        """Add a check, a look at the fault word or a host call. `make` is told what that must come after."""
+        if kind is Kind.HOST:
+            node = make(self._last.get(Kind.HOST, ()))
+            self._last[kind] = (node,)
+        elif kind is Kind.CHECK:
+            node = make(self._last.get(Kind.FAULT_WORD, ()))
+            self._last[kind] = (*self._last.get(kind, ()), node)
+        else:
+            checks = self._last.pop(Kind.CHECK, ())
+            if checks or kind not in self._last:
+                self._last[kind] = (make(checks + self._last.get(kind, ())),)
+            return self._last[kind][0]
+        self.effects.append(node)
+        return node
+
+    def compile(self, outputs: Sequence[Value], donors: Mapping[int, int], *, specialize: bool) -> Program | None:
+        """None if no tensor was involved."""
+        device = self.device or next((value.device for value in outputs), None)
+        if device is None:
+            return None
+        roots = [self.node(value) for value in outputs]
+        limit = device.info.max_operands
+        plan = compile_graph(
+            self.inputs, self.scalars, roots, self.effects, donors=donors, specialize=specialize, max_operands=limit
+        )
+        return Program(plan, device)
+
+    # The world outside
+
+    def live(self, tensor: Tensor) -> Tensor:
+        """The tensor as the recorded code sees it: itself if it was made here, else its shadow."""
+        value = tensor._value
+        if isinstance(value, Traced) and value.trace is not self:
+            raise escaped()
+        if not isinstance(value, Stored):
+            return tensor
+        if id(tensor) not in self._captured:
+            shadow = self.probe(tensor, lambda arguments, found: tensor, "a tensor that the function reads")
+            assert shadow is not None
+            self._captured[id(tensor)] = shadow
+        return self._captured[id(tensor)]
+
+    def probe(self, found: Tensor | None, locate: Locator, label: str) -> Tensor | None:
+        """Note that `locate` found this, and return its shadow."""
+        number = len(self.probes)
+        self.probes.append(Probe(locate, describe(found, self._seen, number), label))
+        self.found.append(found)
+        if found is None:
+            return None
+        first = self._seen[id(found)]
+        if first == number:
+            value = self.placeholder(found._value)
+            shadow = found._twin(value)
+            if found._origin is not None:
+                shadow._origin = Origin(Leaf(shadow if isinstance(found._origin.entry, Leaf) else None))
+            self.shadows[number] = Shadow(number, shadow, value, shadow._origin)
+            self._probe_of_shadow[id(shadow)] = number
+        return self.shadows[first].tensor
+
+    def probe_behind(self, tensor: Tensor) -> int | None:
+        """The number of the probe whose shadow this live tensor is, if it is one."""
+        return self._probe_of_shadow.get(id(tensor))
+
+    def watch(self, key: Hashable, read: Callable[[], Any], label: str) -> None:
+        """Let the graph apply only while `read()` stays as it is now."""
+        if key not in self.guards:
+            value = read()
+            self.guards[key] = Guard(read, value if is_immutable(value) else object(), snapshot(value), label)
+
+    def operand(self, read: Callable[[], Any], dtype: DType, device: Device) -> Traced:
+        """A number that each replay reads afresh."""
+        self.scalars.append(nodes.scalar(dtype))
+        self.operands.append((read, dtype))
+        return self.value(self.scalars[-1], device)
+
+    def read(self, owner: object, name: str) -> Tensor | None:
+        """An attribute that holds a tensor or None. Replays follow it to whichever tensor it holds then."""
+        owner, locate = self._owner(owner)
+        if locate is None:
+            return _attribute(owner, name)
+        if (id(owner), name) not in self.cells:
+            label = f"the {name.lstrip('_')} of a {type(owner).__name__}"
+            real = _attribute(locate((), self.found), name)
+            content = self.probe(real, lambda arguments, found: _attribute(locate(arguments, found), name), label)
+            self.cells[id(owner), name] = Cell(locate, name, content, is_written=False)
+        return self.cells[id(owner), name].content
+
+    def write(self, owner: object, name: str, content: Tensor | None) -> None:
+        owner, locate = self._owner(owner)
+        content = None if content is None else self.live(content)
+        if locate is None:
+            object.__setattr__(owner, name, content)
+        else:
+            self.cells[id(owner), name] = Cell(locate, name, content, is_written=True)
+
+    def _owner(self, owner: object) -> tuple[object, Locator | None]:
+        """The live owner, and how a replay finds the real one. One that was made in this trace needs no finding."""
+        if not isinstance(owner, Tensor):
+            return owner, None if id(owner) in self.born else lambda arguments, found: owner
+        live = self.live(owner)
+        number = self.probe_behind(live)
+        return live, None if number is None else lambda arguments, found: found[number]
+
+
+def _attribute(owner: object, name: str) -> Tensor | None:
+    try:
+        content = object.__getattribute__(owner, name)
+    except AttributeError:
+        return None
+    return content if isinstance(content, Tensor) else None
+
+
+def forbid(action: str, remedy: str) -> None:
+    """Raise if a trace is running, since a replay could not repeat `action`."""
+    if scope.trace is not None:
+        raise TraceError(f"{action} cannot be replayed, so it is not allowed under jit; {remedy}")

@@ -1,0 +1,78 @@
+"""Moves numbers between the host and a device."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from portanet.compiler import nodes
+from portanet.core.program import dense_copy
+from portanet.core.scope import scope
+from portanet.core.tensor import Tensor
+from portanet.core.trace import forbid
+from portanet.core.values import Literal, Stored, Traced, escaped
+from portanet.dtypes import DType, as_dtype
+from portanet.engines.device import Device
+from portanet.layout import Shape, contiguous
+
+
+def upload(array: NDArray[Any], device: Device) -> Tensor:
+    """A tensor with a copy of `array`, whose dtype is one of portanet's. Under jit it is a constant."""
+    dtype = as_dtype(array.dtype)
+    device.require(dtype)
+    storage = device.upload(array.astype(dtype.numpy, copy=False))  # to this machine's byte order
+    return Tensor._of(Stored(storage, dtype, contiguous(array.shape), device)).detach()
+
+
+def download(tensor: Tensor) -> NDArray[Any]:
+    """A host copy, in the tensor's own dtype."""
+    forbid(
+        "reading a tensor's value (item, numpy, `if x > 0`)",
+        "return the tensor and read it outside, or choose between values with pn.where",
+    )
+    value = tensor._live()._value
+    if isinstance(value, Traced):
+        raise escaped()
+    if isinstance(value, Literal):
+        return np.full(value.layout.shape, value.number, value.dtype.numpy)
+    if not value.layout.is_contiguous:
+        value = dense_copy(value)
+    return value.device.download(value.storage, value.dtype, value.layout)
+
+
+def as_number(value: Any, dtype: DType) -> np.generic:
+    """`value` rounded to `dtype`, in the form that kernels take."""
+    with np.errstate(over="ignore"):
+        number: np.generic = np.asarray(value, dtype.numpy).astype(dtype.arithmetic.numpy)[()]
+    return number
+
+
+def literal(value: Any, dtype: DType, device: Device, shape: Shape = ()) -> Tensor:
+    """One number as an operand. It has no buffer, so it is for ops to use and not to return."""
+    device.require(dtype)
+    return Tensor._of(Literal(as_number(value, dtype), dtype, contiguous(()).broadcast(shape), device))
+
+
+def followed(read: Callable[[], float], dtype: DType, device: Device) -> Tensor:
+    """The number `read()` as an operand. Under jit, each replay reads it again, and nothing is compiled again."""
+    if scope.trace is None:
+        return literal(read(), dtype, device)
+    return Tensor._of(scope.trace.operand(read, dtype, device))
+
+
+def host_call(
+    function: Callable[..., NDArray[Any]], dtype: DType, shape: Shape, device: Device, *operands: Tensor
+) -> Tensor:
+    """`function(*arrays)` as a tensor. Under jit it is an effect: each replay calls it, in the order of the trace."""
+
+    def checked(*arrays: NDArray[Any]) -> NDArray[Any]:
+        return np.asarray(function(*arrays), dtype.numpy).reshape(shape)
+
+    device.require(dtype)
+    trace = scope.trace
+    if trace is None:
+        return upload(checked(*map(download, operands)), device)
+    inputs = [trace.node(trace.live(operand)._value) for operand in operands]
+    node = trace.effect(nodes.Kind.HOST, lambda after: nodes.host_call(checked, dtype, shape, *inputs, after=after))
+    return Tensor._of(trace.value(node, device))

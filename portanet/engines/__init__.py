@@ -1,0 +1,30 @@
+"""Everything that an engine is written against. docs/engines.md explains it."""
+
+from portanet.engines.device import Device
+from portanet.engines.disk_cache import DiskCache
+from portanet.engines.evaluate import Evaluator, host_view
+from portanet.engines.hooks import EngineFactory, hookimpl
+from portanet.engines.interface import INTERFACE_VERSION, Buffer, ComputeEngine, DeviceInfo, Kernel, Region
+from portanet.engines.registry import DeviceReport, available, survey
+from portanet.engines.scalar import (
+    PRIMITIVES,
+    Accumulator,
+    Apply,
+    Check,
+    Constant,
+    Index,
+    Instruction,
+    Load,
+    Operand,
+    Scalar,
+    ScalarProgram,
+    Store,
+)
+from portanet.engines.specs import GatherSpec, KernelSpec, MapSpec, MatmulSpec, ReduceSpec, ScatterSpec
+
+__all__ = [
+    "INTERFACE_VERSION", "PRIMITIVES", "Accumulator", "Apply", "Buffer", "Check", "ComputeEngine", "Constant", "Device",
+    "DeviceInfo", "DeviceReport", "DiskCache", "EngineFactory", "Evaluator", "GatherSpec", "Index", "Instruction",
+    "Kernel", "KernelSpec", "Load", "MapSpec", "MatmulSpec", "Operand", "ReduceSpec", "Region", "Scalar",
+    "ScalarProgram", "ScatterSpec", "Store", "available", "hookimpl", "host_view", "survey",
+]  # fmt: skip

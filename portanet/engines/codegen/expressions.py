@@ -1,0 +1,54 @@
+"""Each primitive as an expression, with the results that portanet defines and C leaves open."""
+
+from portanet.dtypes import DType, bool_, integer_type
+from portanet.engines.codegen.dialect import Dialect
+
+_ARITHMETIC = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/"}
+_BITWISE = {"and": "&", "or": "|", "xor": "^"}
+_COMPARISONS = {"equal": "==", "not_equal": "!=", "less": "<", "less_equal": "<="}
+
+
+def expression(dialect: Dialect, primitive: str, dtype: DType, *args: str) -> str:
+    """`primitive(*args)`, where `dtype` is the last argument's. The arguments are names or literals."""
+    zero = dialect.literal(0, dtype)
+    match primitive, *args:
+        case ["where", condition, chosen, otherwise]:
+            return dialect.select(condition, chosen, otherwise, dtype)
+        case [name, x, y] if name in _ARITHMETIC:
+            return _arithmetic(dialect, x, _ARITHMETIC[name], y, dtype)
+        case [name, x, y] if name in _BITWISE:
+            return f"{x} {_BITWISE[name]} {y}"
+        case [name, x, y] if name in _COMPARISONS:
+            return _compare(dialect, x, _COMPARISONS[name], y, dtype)
+        case ["not", x]:
+            return f"!{x}" if dtype is bool_ else f"~{x}"
+        case ["negative", x]:
+            return f"-{x}" if dtype.is_float else _arithmetic(dialect, zero, "-", x, dtype)
+        case ["abs", x] if dtype.is_integer:
+            negated = expression(dialect, "negative", dtype, x)
+            return dialect.select(dialect.compare(x, "<", zero, dtype), negated, x, dtype)
+        case ["abs", x]:
+            return dialect.call("fabs", dtype, x)
+        case ["maximum" | "minimum", x, y]:
+            # C's fmax and fmin drop a NaN.
+            wins = _compare(dialect, x, ">" if primitive == "maximum" else "<", y, dtype)
+            if dtype.is_float:
+                wins = f"({wins}) | ({dialect.compare(x, '!=', x, dtype)})"
+            return dialect.select(wins, x, y, dtype)
+    return dialect.call(primitive, dtype, *args)
+
+
+def _arithmetic(dialect: Dialect, x: str, operator: str, y: str, dtype: DType) -> str:
+    if dtype.is_float:
+        return f"{x} {operator} {y}"
+    # Signed overflow is undefined, and narrow integers are promoted to signed ones; wide unsigned ones wrap.
+    wrapping = integer_type(max(dtype.itemsize, 4), signed=False)
+    x, y = (dialect.convert(value, dtype, wrapping) for value in (x, y))
+    return dialect.convert(f"{x} {operator} {y}", wrapping, dtype)
+
+
+def _compare(dialect: Dialect, x: str, operator: str, y: str, dtype: DType) -> str:
+    if dtype is bool_:  # true may be 1 or −1, by dialect
+        dtype = integer_type(4, signed=True)
+        x, y = (dialect.convert(value, bool_, dtype) for value in (x, y))
+    return dialect.compare(x, operator, y, dtype)

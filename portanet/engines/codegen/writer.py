@@ -1,0 +1,143 @@
+"""Writes one kernel's statements, and collects the parameters that they need."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from portanet.dtypes import DType, int64
+from portanet.engines.codegen.dialect import Dialect
+from portanet.engines.codegen.expressions import expression
+from portanet.engines.scalar import (
+    Accumulator,
+    Apply,
+    Check,
+    Constant,
+    Index,
+    Instruction,
+    Load,
+    Operand,
+    Scalar,
+    ScalarProgram,
+    Store,
+)
+from portanet.layout import Strides
+
+WORKSPACE = -1  # the slot of a kernel's workspace, which is always the last region
+
+
+@dataclass(frozen=True)
+class Point:
+    """Where statements run: a coordinate for each axis, and `lanes` neighbours from there along `axis`."""
+
+    coordinates: Sequence[str]
+    lanes: int = 1
+    axis: int = -1
+
+
+class Pointer(NamedTuple):
+    name: str
+    dtype: DType
+    is_written: bool
+
+
+class KernelWriter:
+    """A specialized kernel has its sizes and strides as literals. Otherwise they are parameters, and its source serves
+    many shapes.
+
+    Once the body is written, `pointers` and `scalars` hold its parameters by slot, and `sizes` by name.
+    """
+
+    def __init__(self, dialect: Dialect, *, specialize: bool) -> None:
+        self.specialize = specialize
+        self.pointers: dict[int, Pointer] = {}
+        self.scalars: dict[int, tuple[str, DType]] = {}
+        self.sizes: dict[str, int] = {}
+        self._dialect = dialect
+
+    def dialect(self, lanes: int = 1) -> Dialect:
+        return replace(self._dialect, lanes=lanes)
+
+    def size(self, name: str, value: int) -> str:
+        if self.specialize:
+            return str(value)
+        self.sizes[name] = value
+        return name
+
+    def load(self, operand: Operand, point: Point) -> str:
+        name = self._pointer(operand.slot, "in", operand.dtype, is_written=False)
+        return self.dialect(point.lanes).load(name, *self._address(name, operand.strides, point), operand.dtype)
+
+    def store(self, operand: Operand, point: Point, register: str) -> list[str]:
+        name = self._pointer(operand.slot, "out", operand.dtype, is_written=True)
+        index, step = self._address(name, operand.strides, point)
+        return self.dialect(point.lanes).store(name, index, step, operand.dtype, register)
+
+    def apply(self, primitive: str, dtype: DType, *args: str, lanes: int = 1) -> str:
+        return expression(self.dialect(lanes), primitive, dtype, *args)
+
+    def run(
+        self, program: ScalarProgram, point: Point, *, accumulator: str = "", prefix: str = ""
+    ) -> tuple[list[str], str]:
+        """The program's statements at `point`, and its last register. `prefix` tells a kernel's programs apart.
+
+        A program that holds a `Check` takes one lane.
+        """
+        dialect = self.dialect(point.lanes)
+        lines: list[str] = []
+        registers: list[str] = []
+        for number, instruction in enumerate(program.instructions):
+            name = f"{prefix}{_label(instruction)}_{number}"
+            match instruction:
+                case Constant(dtype):
+                    registers.append(dialect.literal(instruction.value, dtype))
+                    continue
+                case Store(operand, source):
+                    lines += self.store(operand, point, registers[source])
+                    registers.append(registers[source])
+                    continue
+                case Load(operand):
+                    value = self.load(operand, point)
+                case Scalar(dtype, slot):
+                    value = dialect.splat(self.scalars.setdefault(slot, (f"scalar{slot}", dtype))[0], dtype)
+                case Index(strides):
+                    value = dialect.ramp(*self._address(name, strides, point))
+                case Accumulator():
+                    value = accumulator
+                case Apply(primitive, dtype, args):
+                    given = program.instructions[args[-1]].dtype.arithmetic
+                    if primitive == "cast":
+                        value = dialect.convert(registers[args[0]], given, dtype)
+                    else:
+                        value = expression(dialect, primitive, given, *[registers[source] for source in args])
+                case Check(holds, checked, code, slot):
+                    fault_word = self._pointer(slot, "fault_word", int64, is_written=True)
+                    report = dialect.report_fault(fault_word, registers[code], registers[checked])
+                    lines.append(f"if (!{registers[holds]}) {report}")
+                    value = dialect.select(registers[holds], registers[checked], dialect.literal(0, int64), int64)
+            lines.append(f"const {dialect.type(instruction.dtype.arithmetic)} {name} = {value};")
+            registers.append(name)
+        return lines, registers[-1]
+
+    def _pointer(self, slot: int, role: str, dtype: DType, *, is_written: bool) -> str:
+        known = self.pointers.get(slot, Pointer("workspace" if slot == WORKSPACE else f"{role}{slot}", dtype, False))
+        self.pointers[slot] = known._replace(is_written=known.is_written or is_written)
+        return known.name
+
+    def _address(self, owner: str, strides: Strides, point: Point) -> tuple[str, str]:
+        """The index of the first lane's element, and the step between lanes."""
+        along = point.axis % len(strides)
+        steps = [
+            # Along the lanes, a broadcast or contiguous operand needs other code, not just another number.
+            str(stride) if axis == along and stride in (0, 1) else self.size(f"{owner}_stride{axis}", stride)
+            for axis, stride in enumerate(strides)
+        ]
+        terms = [
+            coordinate if step == "1" else f"{coordinate} * {step}"
+            for coordinate, step in zip(point.coordinates, steps, strict=True)
+            if "0" not in (coordinate, step)
+        ]
+        return " + ".join(terms) or "0", steps[along]
+
+
+def _label(instruction: Instruction) -> str:
+    return instruction.primitive if isinstance(instruction, Apply) else type(instruction).__name__.lower()

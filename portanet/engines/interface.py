@@ -1,0 +1,82 @@
+"""The interface that a device implements."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from portanet.engines.specs import KernelSpec
+
+INTERFACE_VERSION = 1
+
+Buffer: TypeAlias = Any  # whatever the engine's `allocate` returns
+Region: TypeAlias = tuple[Buffer, int]  # a buffer, and an offset into it in elements of the operand's dtype
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceInfo:
+    """What the core needs to know about a device."""
+
+    name: str
+    platform: str = ""
+    kind: Literal["gpu", "accelerator", "cpu", "host", "simulator"] = "host"
+    """Automatic choice prefers kinds in this order, and never takes a simulator."""
+    priority: int = 0
+    """Among devices of one kind, the highest is chosen."""
+    memory: int | None = None
+    """Bytes in all, if limited."""
+    max_buffer: int | None = None
+    """Bytes in one buffer, if limited."""
+    max_operands: int = 48
+    """Fusion keeps a kernel's regions and scalars, together, to this many."""
+    float64: bool = True
+    subnormals: bool = True
+    """False if `float32` subnormals may flush to zero."""
+
+
+@dataclass(frozen=True, slots=True)
+class Kernel:
+    """A compiled spec."""
+
+    name: str
+    launch: Callable[[Sequence[Region], Sequence[np.generic]], None]
+    """Queues the kernel on regions and scalars, each in the order of the spec's slots."""
+    workspace: int = 0
+    """Bytes of scratch memory that the kernel wants, passed as one more region after the spec's."""
+
+
+class ComputeEngine(ABC):
+    """One device. Work may be queued, but takes effect in the order of the calls, from whichever thread.
+
+    Constructing and describing an engine should be cheap: devices are listed far more often than they are used.
+    """
+
+    interface_version: ClassVar[int] = 1
+    """The version of this interface that the engine was written for."""
+
+    @abstractmethod
+    def describe(self) -> DeviceInfo:
+        """The device's name and limits."""
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> Buffer:
+        """A buffer with any contents, freed when it is dropped. Raises `MemoryError` if there is no room."""
+
+    @abstractmethod
+    def upload(self, buffer: Buffer, data: NDArray[np.uint8]) -> None:
+        """Copy `data` to the start of `buffer`. The caller may change `data` as soon as this returns."""
+
+    @abstractmethod
+    def download(self, buffer: Buffer, start: int, out: NDArray[np.uint8]) -> None:
+        """Fill `out` from byte `start` of `buffer`, after all queued work."""
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Wait for all queued work."""
+
+    @abstractmethod
+    def compile(self, specs: Sequence[KernelSpec]) -> Sequence[Kernel]:
+        """One kernel for each spec. They come together because one big build is faster than many small ones."""

@@ -1,0 +1,176 @@
+"""The schedule for CPU devices: a few large work-items, each a thread, and explicit vectors."""
+
+from dataclasses import dataclass
+from math import prod
+from typing import NamedTuple
+
+from portanet.engines.codegen import KernelWriter, Point, fill, walk
+from portanet.engines.opencl.matmul import StridedProduct
+from portanet.engines.opencl.schedule import (
+    Body,
+    Schedule,
+    can_vectorize,
+    run_reduce_epilogue,
+    terms_adjoin,
+)
+from portanet.engines.opencl.source import KernelSource, constants, finish_kernel, new_writer, template
+from portanet.engines.specs import KernelSpec, MatmulSpec, ReduceSpec
+from portanet.layout import Shape
+
+_ELEMENTS_WORTH_A_THREAD = 16384
+_PRODUCTS_WORTH_A_THREAD = 1 << 18
+_SHARES_PER_CORE = 4  # so that one slow core does not hold up the rest
+_TERMS_PER_LANE = 1024  # a longer running sum loses too many digits
+
+# Rows and vectors of the register tile, by vector size: as many sums as the registers hold beside the operands.
+_REGISTER_TILES = {16: (4, 3), 32: (6, 2), 64: (8, 2)}
+
+
+class _Blocking(NamedTuple):
+    """The largest block that a work-item's local memory holds."""
+
+    rows: int
+    columns: int
+    slab: int
+
+
+@dataclass(frozen=True)
+class CpuSchedule(Schedule):
+    @property
+    def _lanes(self) -> int:
+        return self.vector_bytes // 4
+
+    def for_each(self, spec: KernelSpec, shape: Shape, body: Body, *, vectorize: bool, cost: int = 1) -> KernelSource:
+        writer = new_writer(specialize=spec.specialize)
+        lanes = self._lanes if vectorize else 1
+        lines, shares = self._share_out(writer, shape, cost, lanes, body)
+        return _finish(spec, writer, lines, shares)
+
+    def reduction_span(self, spec: ReduceSpec) -> int:
+        span = _TERMS_PER_LANE * (self._lanes if terms_adjoin(spec) else 1)
+        return max(span, _round_up(int(prod(spec.reduced_shape) ** 0.5), span))
+
+    def reduce(self, spec: ReduceSpec, writer: KernelWriter, span: int) -> KernelSource:
+        """Vectors run along the terms of one result if those adjoin, and else across neighbouring results."""
+        lanes = self._lanes if can_vectorize(spec.terms, spec.epilogue) else 1
+        result_lanes, term_lanes = (1, lanes) if terms_adjoin(spec) else (lanes, 1)
+        axis = -1 if terms_adjoin(spec) else len(spec.epilogue.shape) - 1
+        terms = prod(spec.reduced_shape)
+
+        def declare(total: str, width: int) -> str:
+            dialect = writer.dialect(width)
+            return f"{dialect.type(spec.dtype)} {total} = {dialect.literal(spec.identity, spec.dtype)};"
+
+        def combine(total: str, term: str, width: int) -> str:
+            return f"{total} = {writer.apply(spec.reduction, spec.dtype, total, term, lanes=width)};"
+
+        def one_result(writer: KernelWriter, result: Point) -> list[str]:
+            def one_term(coordinates: list[str], width: int) -> list[str]:
+                point = Point([*result.coordinates, *coordinates], max(width, result.lanes), axis)
+                lines, term = writer.run(spec.terms, point, prefix="term_")
+                return [*lines, combine("totals" if width > 1 else "total", term, point.lanes)]
+
+            lines = walk(writer, spec.reduced_shape, ("first_term", "last_term"), "r", term_lanes, one_term)
+            if term_lanes > 1:
+                lane_total = writer.dialect(term_lanes).lane
+                folds = [combine("total", lane_total("totals", lane, spec.dtype), 1) for lane in range(term_lanes)]
+                lines = [declare("totals", term_lanes), *lines, *folds]
+            return [declare("total", result.lanes), *lines, *run_reduce_epilogue(spec, writer, result, "total")]
+
+        length = writer.size("span", span)
+        bounds = [
+            "const index_t part = get_global_id(1);",
+            f"const index_t first_term = part * {length};",
+            f"const index_t last_term = min(first_term + {length}, (index_t){writer.size('terms', terms)});",
+        ]
+        lines, shares = self._share_out(writer, spec.epilogue.shape, span, result_lanes, one_result)
+        return _finish(spec, writer, bounds + lines, shares, parts=-(-terms // span))
+
+    def matmul(self, spec: MatmulSpec, writer: KernelWriter) -> KernelSource:
+        product = StridedProduct(spec, writer)
+        lanes = self.vector_bytes // product.sum_dtype.itemsize
+        tile_rows, tile_vectors = _REGISTER_TILES[self.vector_bytes]
+        most = self._blocking(tile_rows, tile_vectors * lanes, product.sum_dtype.itemsize)
+        block_rows, block_columns = self._block(product, most, tile_rows, tile_vectors * lanes)
+
+        def finish_columns(coordinates: list[str], width: int) -> list[str]:
+            place = f"finished + ({coordinates[0]} - left)"
+            return product.epilogue(f"vload{width}(0, {place})" if width > 1 else f"*({place})", coordinates[0], width)
+
+        epilogue_lanes = lanes if can_vectorize(spec.epilogue) else 1
+        text = fill(
+            template("matmul_cpu"),
+            **product.template_parts(),
+            n=lanes,
+            vector=writer.dialect(lanes).type(product.sum_dtype),
+            constants=constants(
+                LANES=lanes,
+                TILE_ROWS=tile_rows,
+                TILE_VECTORS=tile_vectors,
+                MOST_ROWS=most.rows,
+                MOST_COLUMNS=most.columns,
+                SLAB=most.slab,
+                A_RUNS_DEEP=product.a_runs_deep,
+                B_RUNS_DEEP=product.b_runs_deep,
+            ),
+            load_a_run=product.load_a(lanes),
+            load_b_run=product.load_b(lanes),
+            block_rows=writer.size("block_rows", block_rows),
+            block_columns=writer.size("block_columns", block_columns),
+            multiply_add=product.multiply_add("a", "b[j]", "tile[i][j]"),
+            epilogue=walk(
+                writer, (product.columns,), ("left", "left + width"), "column", epilogue_lanes, finish_columns
+            ),
+        )
+        blocks = prod(product.batch) * -(-product.rows // block_rows) * -(-product.columns // block_columns)
+        return _finish(spec, writer, text.splitlines(), blocks)
+
+    def _share_out(
+        self, writer: KernelWriter, shape: Shape, cost: int, lanes: int, body: Body
+    ) -> tuple[list[str], int]:
+        """Give each work-item a run of the shape's points. Returns the loop, and the number of work-items."""
+        size = prod(shape)
+        share = max(_ELEMENTS_WORTH_A_THREAD // cost, -(-size // (self.compute_units * _SHARES_PER_CORE)))
+        share = _round_up(share, 2 * lanes)
+        length = writer.size("share", share)
+        bounds = [
+            f"const index_t begin = get_global_id(0) * {length};",
+            f"const index_t end = min(begin + {length}, (index_t){writer.size('points', size)});",
+        ]
+        loop = walk(writer, shape, ("begin", "end"), "i", lanes, lambda at, width: body(writer, Point(at, width)))
+        return bounds + loop, -(-size // share)
+
+    def _blocking(self, tile_rows: int, tile_columns: int, itemsize: int) -> _Blocking:
+        """Half of the local memory goes to B's panels, and what A's tile leaves of the rest to the sums."""
+        room = min(self.local_memory, 256 << 10) // itemsize
+        slab = 256 if room >= 1 << 15 else 64
+        columns = room // 2 // slab // tile_columns * tile_columns
+        rows = (room - slab * (columns + 16)) // columns // tile_rows * tile_rows
+        return _Blocking(rows, columns, slab)
+
+    def _block(self, product: StridedProduct, most: _Blocking, tile_rows: int, tile_columns: int) -> tuple[int, int]:
+        """The block that finishes soonest, counting idle cores, padding, and operands packed more than once."""
+        work = prod(product.batch) * product.rows * product.columns * product.depth
+        cores = min(self.compute_units, max(1, work // _PRODUCTS_WORTH_A_THREAD))
+
+        def lengths(total: int, longest: int, tile: int) -> set[int]:
+            fewest = -(-total // longest)
+            return {_round_up(-(-total // count), tile) for count in range(fewest, fewest + cores + 1)}
+
+        def time(block: tuple[int, int]) -> int:
+            rows, columns = block
+            count = prod(product.batch) * -(-product.rows // rows) * -(-product.columns // columns)
+            packing = 12 * (rows + columns)  # packing one number takes about as long as a dozen multiply-adds
+            return -(-count // cores) * (rows * columns + packing)
+
+        heights = lengths(product.rows, most.rows, tile_rows)
+        widths = lengths(product.columns, most.columns, tile_columns)
+        return min(sorted((rows, columns) for rows in heights for columns in widths), key=time)
+
+
+def _finish(spec: KernelSpec, writer: KernelWriter, body: list[str], shares: int, parts: int = 1) -> KernelSource:
+    return finish_kernel(spec.name, writer, body, groups=(shares, parts), group_size=1, index_type="long")
+
+
+def _round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple

@@ -1,0 +1,153 @@
+"""OpenCL C 1.2, with no extension but `cl_khr_fp64` where `double` is asked for."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from portanet.dtypes import DType, bfloat16, bool_, float16, float32, int32, int64, integer_type, uint8
+from portanet.engines.codegen import Dialect
+
+_STORAGE_TYPES = {
+    "bool": "uchar",
+    "int8": "char",
+    "int16": "short",
+    "int32": "int",
+    "int64": "long",
+    "uint8": "uchar",
+    "uint16": "ushort",
+    "uint32": "uint",
+    "uint64": "ulong",
+    "float16": "half",
+    "bfloat16": "ushort",
+    "float32": "float",
+    "float64": "double",
+}
+_SUFFIXES = {"int32": "", "uint32": "u", "int64": "L", "uint64": "UL"}
+
+
+def storage_type(dtype: DType) -> str:
+    return _STORAGE_TYPES[dtype.name]
+
+
+@dataclass(frozen=True)
+class OpenCLDialect(Dialect):
+    """A `bool` register is an `int`. As in the language's own comparisons, true is 1 in a scalar and −1 in a vector."""
+
+    @property
+    def _n(self) -> str:
+        return str(self.lanes) if self.lanes > 1 else ""
+
+    def type(self, dtype: DType) -> str:
+        return ("int" if dtype is bool_ else storage_type(dtype)) + self._n
+
+    def literal(self, value: Any, dtype: DType) -> str:
+        if dtype is bool_:
+            return self.splat(str(int(value)), dtype)
+        text = _float_literal(float(value), dtype) if dtype.is_float else _integer_literal(int(value), dtype)
+        if self.lanes == 1:
+            return f"({text})" if text.startswith(("-", "(")) else text
+        return self.splat(text, dtype)
+
+    def splat(self, scalar: str, dtype: DType) -> str:
+        if self.lanes == 1:
+            return scalar
+        return f"(({self.type(dtype)})({'-' if dtype is bool_ else ''}{scalar}))"
+
+    def lane(self, register: str, lane: int, dtype: DType) -> str:
+        return f"({register}.s{lane:x} & 1)" if dtype is bool_ else f"{register}.s{lane:x}"
+
+    def ramp(self, start: str, step: str) -> str:
+        if self.lanes == 1:
+            return start
+        return f"(long)({start}) + (long){step} * ({self.type(int64)})({', '.join(map(str, range(self.lanes)))})"
+
+    def load(self, pointer: str, index: str, step: str, dtype: DType) -> str:
+        if self.lanes > 1 and step != "1":
+            single = OpenCLDialect()
+            if step == "0":
+                return self.splat(f"({single.load(pointer, index, step, dtype)})", dtype.arithmetic)
+            each = [single.load(pointer, f"{index} + {lane} * {step}", step, dtype) for lane in range(self.lanes)]
+            return f"{'-' if dtype is bool_ else ''}({self.type(dtype.arithmetic)})({', '.join(each)})"
+        if dtype is float16:
+            return f"vload_half{self._n}(0, {pointer} + {index})"
+        raw = f"vload{self._n}(0, {pointer} + {index})" if self.lanes > 1 else f"{pointer}[{index}]"
+        if dtype is bfloat16:
+            return f"from_bfloat{self._n}({raw})"
+        return self.convert(raw, uint8, bool_) if dtype is bool_ else raw
+
+    def store(self, pointer: str, index: str, step: str, dtype: DType, register: str) -> list[str]:
+        if self.lanes > 1 and step != "1":
+            single = OpenCLDialect()
+            places = [(f"{index} + {lane} * {step}", self.lane(register, lane, dtype)) for lane in range(self.lanes)]
+            return [line for place, value in places for line in single.store(pointer, place, step, dtype, value)]
+        if dtype is float16:
+            return [f"vstore_half{self._n}_rte({register}, 0, {pointer} + {index});"]
+        if dtype is bfloat16:
+            register = f"to_bfloat{self._n}({register})"
+        elif dtype is bool_:
+            register = f"convert_uchar{self._n}({register} & 1)"
+        if self.lanes == 1:
+            return [f"{pointer}[{index}] = {register};"]
+        return [f"vstore{self._n}({register}, 0, {pointer} + {index});"]
+
+    def convert(self, value: str, source: DType, target: DType) -> str:
+        if source is target:
+            return value
+        if target is bool_:
+            return self.compare(value, "!=", self.literal(0, source), source)
+        if source is bool_:
+            return self.convert(f"{value} & 1", int32, target.arithmetic) if target is not int32 else f"({value} & 1)"
+        if target is float16:
+            return f"round_to_half{self._n}({self.convert(value, source, float32)})"
+        if target is bfloat16:
+            return f"from_bfloat{self._n}(to_bfloat{self._n}({self.convert(value, source, float32)}))"
+        if source.is_float and target.is_integer:
+            return self._saturate(value, source, target)
+        return f"convert_{self.type(target)}({value})"
+
+    def reinterpret(self, value: str, source: DType, target: DType) -> str:
+        return f"as_{self.type(target)}({value})"
+
+    def compare(self, left: str, operator: str, right: str, dtype: DType) -> str:
+        comparison = f"{left} {operator} {right}"
+        return comparison if self.lanes == 1 or dtype.itemsize == 4 else f"convert_int{self._n}({comparison})"
+
+    def select(self, condition: str, chosen: str, otherwise: str, dtype: DType) -> str:
+        if self.lanes == 1:
+            return f"(({condition}) ? {chosen} : {otherwise})"
+        mask = int32 if dtype is bool_ else integer_type(dtype.itemsize, signed=True)
+        return f"select({otherwise}, {chosen}, {self.convert(condition, int32, mask)})"
+
+    def call(self, function: str, dtype: DType, *args: str) -> str:
+        return f"{function}({', '.join(args)})"
+
+    def report_fault(self, fault_word: str, code: str, value: str) -> str:
+        return f"report_fault({fault_word}, {code}, {value});"
+
+    def _saturate(self, value: str, source: DType, target: DType) -> str:
+        """Drivers differ on `convert_T_sat` at NaN and at the limits, so only values in range are converted."""
+        limits = np.iinfo(target.numpy)
+        lowest, too_high = (self.literal(limit, source) for limit in (limits.min, limits.max + 1))
+        is_low, is_high = self.compare(value, "<", lowest, source), self.compare(value, ">=", too_high, source)
+        is_inside = f"({self.compare(value, '>=', lowest, source)}) & ({self.compare(value, '<', too_high, source)})"
+        result = f"convert_{self.type(target)}({self.select(is_inside, value, self.literal(0, source), source)})"
+        result = self.select(is_low, self.literal(limits.min, target), result, target)
+        return self.select(is_high, self.literal(limits.max, target), result, target)
+
+
+def _float_literal(value: float, dtype: DType) -> str:
+    if math.isfinite(value):
+        return f"{np.float32(value)!s}f" if dtype is float32 else repr(value)
+    text = "NAN" if math.isnan(value) else "INFINITY" if value > 0 else "-INFINITY"
+    return text if dtype is float32 else f"(double){text}"
+
+
+def _integer_literal(value: int, dtype: DType) -> str:
+    if dtype.itemsize < 4:
+        return f"({storage_type(dtype)}){value}"
+    suffix = _SUFFIXES[dtype.name]
+    if value < 0 and value == np.iinfo(dtype.numpy).min:  # its magnitude does not fit the type
+        return f"{value + 1}{suffix} - 1"
+    return f"{value}{suffix}"

@@ -1,0 +1,127 @@
+"""An OpenCL device as a `ComputeEngine`."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+import pyopencl as cl
+from numpy.typing import NDArray
+
+from portanet import settings
+from portanet.engines.interface import Buffer, ComputeEngine, DeviceInfo, Kernel, Region
+from portanet.engines.opencl.cpu_schedule import CpuSchedule
+from portanet.engines.opencl.gpu_schedule import GpuSchedule
+from portanet.engines.opencl.runtime import BuiltKernel, Runtime
+from portanet.engines.opencl.schedule import Schedule
+from portanet.engines.opencl.source import KernelSource
+from portanet.engines.specs import KernelSpec
+
+_REGION_BYTES = 16  # a pointer and an offset
+
+
+class OpenCLEngine(ComputeEngine):
+    """Generates, builds and launches OpenCL C kernels on one device."""
+
+    def __init__(self, device: cl.Device) -> None:
+        self.device = device
+        self._argument_limit: int = device.max_parameter_size
+        self._schedule = _schedule_for(device)
+
+    @cached_property
+    def _runtime(self) -> Runtime:
+        return Runtime(self.device)
+
+    def describe(self) -> DeviceInfo:
+        device = self.device
+        return DeviceInfo(
+            name=device.name.strip(),
+            platform=device.platform.name.strip(),
+            kind=_kind(device),
+            priority=_priority(device),
+            memory=device.global_mem_size,
+            max_buffer=device.max_mem_alloc_size,
+            max_operands=min(DeviceInfo.max_operands, self._argument_limit // _REGION_BYTES - 1),
+            float64="cl_khr_fp64" in device.extensions.split(),
+            subnormals=bool(device.single_fp_config & cl.device_fp_config.DENORM),
+        )
+
+    def allocate(self, nbytes: int) -> Buffer:
+        self._runtime.check_process()
+        try:
+            return cl.Buffer(self._runtime.context, cl.mem_flags.READ_WRITE, nbytes)
+        except cl.Error as error:
+            raise MemoryError(str(error)) from error
+
+    def upload(self, buffer: Buffer, data: NDArray[np.uint8]) -> None:
+        self._runtime.upload(buffer, data)
+
+    def download(self, buffer: Buffer, start: int, out: NDArray[np.uint8]) -> None:
+        self._runtime.download(buffer, start, out)
+
+    def synchronize(self) -> None:
+        self._runtime.finish()
+
+    def compile(self, specs: Sequence[KernelSpec]) -> Sequence[Kernel]:
+        return self._compile(specs, self._schedule)
+
+    def _compile(self, specs: Sequence[KernelSpec], schedule: Schedule) -> list[Kernel]:
+        written = [self._write(spec, schedule) for spec in specs]
+        built = iter(self._runtime.build([source for sources, _ in written for source in sources]))
+        kernels = []
+        for spec, (sources, workspace) in zip(specs, written, strict=True):
+            passes = [(next(built), source) for source in sources]
+            # A kernel that uses many registers runs in smaller groups than its device does, which only building tells.
+            limits = [kernel.max_group_size for kernel, source in passes if kernel.max_group_size < source.group_size]
+            if limits:
+                kernels += self._compile([spec], replace(schedule, max_group_size=min(limits)))
+            else:
+                kernels.append(self._kernel(spec.name, passes, workspace))
+        return kernels
+
+    def _write(self, spec: KernelSpec, schedule: Schedule) -> tuple[list[KernelSource], int]:
+        sources, workspace = schedule.kernels(spec)
+        if any(source.argument_bytes > self._argument_limit for source in sources):  # too many strides to pass
+            return schedule.kernels(replace(spec, specialize=True))
+        return sources, workspace
+
+    def _kernel(self, name: str, passes: list[tuple[BuiltKernel, KernelSource]], workspace: int) -> Kernel:
+        enqueue = self._runtime.launch
+
+        def launch(regions: Sequence[Region], scalars: Sequence[np.generic]) -> None:
+            for kernel, source in passes:
+                enqueue(kernel, source, regions, scalars)
+
+        return Kernel(name, launch, workspace)
+
+
+def _kind(device: cl.Device) -> Literal["gpu", "accelerator", "cpu", "simulator"]:
+    if "oclgrind" in device.platform.name.lower() or "emulation" in device.platform.name.lower():
+        return "simulator"
+    if device.type & cl.device_type.CPU or _is_software_gpu(device):
+        return "cpu"
+    return "gpu" if device.type & cl.device_type.GPU else "accelerator"
+
+
+def _is_software_gpu(device: cl.Device) -> bool:
+    """Mesa's llvmpipe runs on the CPU, but through a GPU's compiler and with a GPU's ways."""
+    return "llvmpipe" in device.name.lower()
+
+
+def _priority(device: cl.Device) -> int:
+    if _kind(device) == "cpu":  # they all share one processor, and Intel's runtime compiles and launches fastest
+        return -1 if _is_software_gpu(device) else int("Intel" in device.platform.name)
+    is_discrete = not device.host_unified_memory
+    return int(is_discrete << 32) + int(device.max_compute_units * device.max_clock_frequency)
+
+
+def _schedule_for(device: cl.Device) -> Schedule:
+    suited = "cpu" if _kind(device) == "cpu" and not _is_software_gpu(device) else "gpu"
+    schedule = CpuSchedule if (settings.opencl_schedule() or suited) == "cpu" else GpuSchedule
+    return schedule(
+        compute_units=device.max_compute_units,
+        vector_bytes=4 * min(max(device.native_vector_width_float, 4), 16),
+        local_memory=device.local_mem_size,
+        max_group_size=min(device.max_work_group_size, device.max_work_item_sizes[0]),
+    )

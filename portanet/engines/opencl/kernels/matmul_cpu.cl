@@ -1,0 +1,137 @@
+// Matrix product for CPU devices. A work-item is a whole thread, and computes one block of the result.
+//
+// The block is computed a slab of depth at a time. The slab of B is packed into panels, each TILE_COLUMNS wide and
+// contiguous, which stay in the L2 cache. Then TILE_ROWS rows of A at a time are packed into the L1 cache and multiplied
+// by every panel, with the tile of sums held in vector registers.
+//
+// The operands are read only through A, B, and A_RUN, B_RUN, which give LANES neighbours along the operand's fast axis.
+// Packing absorbs transposes, strides and half precision. Past a ragged edge it repeats the last row or column, whose
+// sums are never stored, so the inner loop has no branch.
+#define A(row, k) ($load_a)
+#define B(k, column) ($load_b)
+#define A_RUN(row, k) ($load_a_run)
+#define B_RUN(k, column) ($load_b_run)
+typedef $number number;
+typedef $vector vector;
+enum {
+    $constants
+    TILE_COLUMNS = TILE_VECTORS * LANES,
+    PADDED_ROWS = (TILE_ROWS + LANES - 1) / LANES * LANES,
+    A_ROW_STEP = A_RUNS_DEEP ? SLAB : 1,
+    A_DEPTH_STEP = A_RUNS_DEEP ? 1 : PADDED_ROWS,
+};
+// On a CPU, local memory is scratch space of the thread's own, and the device says how much there is.
+__local number a_tile[PADDED_ROWS * SLAB] __attribute__((aligned(64)));
+__local number panels[MOST_COLUMNS / TILE_COLUMNS][SLAB][TILE_COLUMNS] __attribute__((aligned(64)));
+__local number sums[MOST_ROWS][MOST_COLUMNS] __attribute__((aligned(64)));
+
+const index_t rows = $rows, columns = $columns, depth = $depth;
+const index_t row_blocks = (rows + $block_rows - 1) / $block_rows;
+const index_t column_blocks = (columns + $block_columns - 1) / $block_columns;
+const index_t block = get_global_id(0);
+const index_t batch = block / (row_blocks * column_blocks);
+$unravel_batch
+const index_t top = block / column_blocks % row_blocks * $block_rows;
+const index_t left = block % column_blocks * $block_columns;
+const int height = min(rows - top, (index_t)$block_rows);
+const int width = min(columns - left, (index_t)$block_columns);
+const int padded_width = (width + TILE_COLUMNS - 1) / TILE_COLUMNS * TILE_COLUMNS;
+
+for (index_t front = 0; front < depth; front += SLAB) {
+    const int slab = min(depth - front, (index_t)SLAB);
+
+    // Pack B: whole vectors first, then what is left of the slab one number at a time.
+    const int vector_depth = B_RUNS_DEEP ? slab / LANES * LANES : slab;
+    const int vector_width = B_RUNS_DEEP ? padded_width : width / LANES * LANES;
+    if (B_RUNS_DEEP) {
+        for (int c = 0; c < vector_width; c += LANES) {
+            for (int k = 0; k < vector_depth; k += LANES) {
+                vector square[LANES], dealt[LANES];
+                #pragma unroll
+                for (int i = 0; i < LANES; i++) square[i] = B_RUN(front + k, min(left + c + i, columns - 1));
+                // Dealing even and odd lanes into two piles, log2(LANES) times, transposes a square.
+                #pragma unroll
+                for (int round = 1; round < LANES; round *= 2) {
+                    #pragma unroll
+                    for (int i = 0; i < LANES / 2; i++) {
+                        dealt[i] = (vector)(square[2 * i].even, square[2 * i + 1].even);
+                        dealt[i + LANES / 2] = (vector)(square[2 * i].odd, square[2 * i + 1].odd);
+                    }
+                    #pragma unroll
+                    for (int i = 0; i < LANES; i++) square[i] = dealt[i];
+                }
+                #pragma unroll
+                for (int i = 0; i < LANES; i++) vstore$n(square[i], 0, &panels[c / TILE_COLUMNS][k + i][c % TILE_COLUMNS]);
+            }
+        }
+    } else {
+        for (int k = 0; k < vector_depth; k++)
+            for (int c = 0; c < vector_width; c += LANES)
+                vstore$n(B_RUN(front + k, left + c), 0, &panels[c / TILE_COLUMNS][k][c % TILE_COLUMNS]);
+    }
+    for (int k = B_RUNS_DEEP ? vector_depth : 0; k < slab; k++)
+        for (int c = B_RUNS_DEEP ? 0 : vector_width; c < padded_width; c++)
+            panels[c / TILE_COLUMNS][k][c % TILE_COLUMNS] = B(front + k, min(left + c, columns - 1));
+
+    for (int r = 0; r < height; r += TILE_ROWS) {
+        // Pack A, keeping its fast axis fast.
+        int packed = 0;
+        if (A_RUNS_DEEP) {
+            for (; packed + LANES <= slab; packed += LANES) {
+                #pragma unroll
+                for (int i = 0; i < TILE_ROWS; i++)
+                    vstore$n(A_RUN(min(top + r + i, rows - 1), front + packed), 0, &a_tile[i * SLAB + packed]);
+            }
+        } else if (top + r + PADDED_ROWS <= rows) {
+            for (; packed < slab; packed++) {
+                #pragma unroll
+                for (int i = 0; i < PADDED_ROWS; i += LANES)
+                    vstore$n(A_RUN(top + r + i, front + packed), 0, &a_tile[packed * PADDED_ROWS + i]);
+            }
+        }
+        for (; packed < slab; packed++)
+            for (int i = 0; i < TILE_ROWS; i++)
+                a_tile[i * A_ROW_STEP + packed * A_DEPTH_STEP] = A(min(top + r + i, rows - 1), front + packed);
+
+        const int sums_row = depth > SLAB ? r : 0;  // with one slab, no sums need outlive their rows
+        for (int c = 0; c < width; c += TILE_COLUMNS) {
+            vector tile[TILE_ROWS][TILE_VECTORS];
+            #pragma unroll
+            for (int i = 0; i < TILE_ROWS; i++) {
+                #pragma unroll
+                for (int j = 0; j < TILE_VECTORS; j++) tile[i][j] = (vector)0;
+            }
+            #pragma unroll 4
+            for (long k = 0; k < slab; k++) {
+                vector b[TILE_VECTORS];
+                #pragma unroll
+                for (int j = 0; j < TILE_VECTORS; j++) b[j] = vload$n(j, panels[c / TILE_COLUMNS][k]);
+                #pragma unroll
+                for (int i = 0; i < TILE_ROWS; i++) {
+                    const vector a = (vector)a_tile[i * A_ROW_STEP + k * A_DEPTH_STEP];
+                    #pragma unroll
+                    for (int j = 0; j < TILE_VECTORS; j++) tile[i][j] = $multiply_add;
+                }
+            }
+            #pragma unroll
+            for (int i = 0; i < TILE_ROWS; i++) {
+                #pragma unroll
+                for (int j = 0; j < TILE_VECTORS; j++) {
+                    if (front > 0) tile[i][j] += vload$n(j, &sums[sums_row + i][c]);
+                    vstore$n(tile[i][j], j, &sums[sums_row + i][c]);
+                }
+            }
+        }
+
+        if (front + slab < depth) continue;
+        for (int i = 0; i < min((int)TILE_ROWS, height - r); i++) {
+            const index_t row = top + r + i;
+            __local const number *finished = sums[sums_row + i];
+            $epilogue
+        }
+    }
+}
+#undef A
+#undef B
+#undef A_RUN
+#undef B_RUN

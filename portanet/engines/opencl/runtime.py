@@ -1,0 +1,158 @@
+"""One device's context and queue: builds programs, launches kernels and moves bytes."""
+
+import os
+import struct
+import sys
+import threading
+import warnings
+from collections import deque
+from collections.abc import Sequence
+
+import numpy as np
+import pyopencl as cl
+from numpy.typing import NDArray
+
+from portanet import settings
+from portanet.engines.disk_cache import DiskCache
+from portanet.engines.interface import Region
+from portanet.engines.opencl.source import KernelSource, program_text
+from portanet.errors import EngineError, OutOfMemoryError
+from portanet.lru import LruCache
+
+_LAUNCHES_BETWEEN_WAITS = 512
+_LARGEST_QUEUED_UPLOAD = 1 << 20
+_MOST_QUEUED_UPLOADS = 32
+_pack_long = struct.Struct("=q").pack
+
+
+class BuiltKernel:
+    """A kernel object, and the numbers last given to it: most launches repeat them, and setting one is a driver call."""
+
+    __slots__ = ("handle", "max_group_size", "offsets", "sizes")
+
+    def __init__(self, handle: cl.Kernel, device: cl.Device) -> None:
+        self.handle = handle
+        self.max_group_size: int = handle.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device)
+        self.offsets: dict[int, int] = {}
+        self.sizes: tuple[int, ...] = ()
+
+
+class Runtime:
+    def __init__(self, device: cl.Device) -> None:
+        self._device = device
+        self.context = cl.Context([device])
+        self.queue = cl.CommandQueue(self.context)
+        # Division and square roots may otherwise be a few units in the last place off.
+        exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
+        self._options = ["-cl-std=CL1.2", "-w", *(["-cl-fp32-correctly-rounded-divide-sqrt"] if exact else [])]
+        identity = [device.platform.version, device.name, device.version, device.driver_version, *self._options]
+        self._binaries = DiskCache("opencl", "\n".join(identity))
+        self._built: LruCache[str, BuiltKernel] = LruCache(4096)
+        self._lock = threading.Lock()  # a kernel's arguments are shared between threads
+        self._launches = 0
+        self._milestone: cl.Event | None = None
+        self._uploads: deque[cl.Event] = deque(maxlen=_MOST_QUEUED_UPLOADS)  # dropping an upload's event waits for it
+        self._process = os.getpid()
+
+    def build(self, sources: Sequence[KernelSource]) -> list[BuiltKernel]:
+        """Build, as one program, those of the kernels that are new."""
+        self.check_process()
+        known = {source.name: self._built.get(source.name) for source in sources}
+        built = {name: kernel for name, kernel in known.items() if kernel is not None}
+        if missing := {source.name: source for source in sources if source.name not in built}:
+            program = self._program(program_text(missing.values()))
+            for name in missing:
+                built[name] = self._built.put(name, BuiltKernel(cl.Kernel(program, name), self._device))
+        return [built[source.name] for source in sources]
+
+    def launch(
+        self, kernel: BuiltKernel, source: KernelSource, regions: Sequence[Region], scalars: Sequence[np.generic]
+    ) -> None:
+        self.check_process()
+        set_argument, offsets = kernel.handle.set_arg, kernel.offsets
+        with self._lock:
+            position = 0
+            for slot in source.regions:
+                buffer, offset = regions[slot]
+                set_argument(position, buffer)
+                if offsets.get(position) != offset:
+                    set_argument(position + 1, _pack_long(offset))
+                    offsets[position] = offset
+                position += 2
+            for slot in source.scalars:
+                set_argument(position, scalars[slot].tobytes())
+                position += 1
+            if kernel.sizes != source.sizes:
+                kernel.sizes = ()
+                for size in source.sizes:
+                    set_argument(position, _pack_long(size))
+                    position += 1
+                kernel.sizes = source.sizes
+            try:
+                event = cl.enqueue_nd_range_kernel(
+                    self.queue, kernel.handle, source.global_size, (source.group_size, 1)
+                )
+            except cl.Error as error:
+                raise self._failure(f"launching {source.name}", error) from error
+            self._launches += 1
+            if self._launches % _LAUNCHES_BETWEEN_WAITS == 0:
+                # A loop that never reads a value would otherwise queue without bound.
+                earlier, self._milestone = self._milestone, event
+                if earlier is not None:
+                    earlier.wait()
+
+    def upload(self, buffer: cl.Buffer, data: NDArray[np.uint8]) -> None:
+        self.check_process()
+        try:
+            if data.size > _LARGEST_QUEUED_UPLOAD:
+                cl.enqueue_copy(self.queue, buffer, data)
+            else:  # copying a batch costs less than waiting for the queue to drain
+                self._uploads.append(cl.enqueue_copy(self.queue, buffer, data.copy(), is_blocking=False))
+        except cl.Error as error:
+            raise self._failure(f"uploading {data.size:,} bytes", error) from error
+
+    def download(self, buffer: cl.Buffer, start: int, out: NDArray[np.uint8]) -> None:
+        self.check_process()
+        try:
+            cl.enqueue_copy(self.queue, out, buffer, src_offset=start)
+        except cl.Error as error:
+            raise self._failure(f"downloading {out.size:,} bytes", error) from error
+
+    def finish(self) -> None:
+        self.check_process()
+        try:
+            self.queue.finish()
+        except cl.Error as error:
+            raise self._failure("waiting", error) from error
+
+    def check_process(self) -> None:
+        if os.getpid() != self._process:
+            raise EngineError(
+                "a forked process cannot use its parent's OpenCL device; "
+                "start workers with multiprocessing.get_context('spawn')"
+            )
+
+    def _program(self, text: str) -> cl.Program:
+        if settings.print_kernels():
+            print(text, file=sys.stderr)
+        with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):  # some drivers report every success
+            if binary := self._binaries.get(text):
+                try:
+                    return cl.Program(self.context, [self._device], [binary]).build(self._options)
+                except cl.Error:
+                    pass  # the driver no longer takes it
+            try:
+                program = cl.Program(self.context, text).build(self._options, cache_dir=False)
+            except cl.Error as error:
+                raise self._failure("building a kernel", error) from error
+        self._binaries.put(text, program.get_info(cl.program_info.BINARIES)[0])
+        return program
+
+    def _failure(self, doing: str, error: cl.Error) -> Exception:
+        if isinstance(error, cl.MemoryError):
+            return OutOfMemoryError(
+                f"{self._device.name} ran out of memory while {doing}; use a smaller batch or model"
+            )
+        return EngineError(
+            f"the OpenCL driver of {self._device.name} failed while {doing}: {' '.join(str(error).split())}"
+        )

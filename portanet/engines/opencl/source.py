@@ -1,0 +1,87 @@
+"""From a kernel's body to a kernel, and from kernels to a program."""
+
+import hashlib
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from importlib.resources import files
+
+from portanet.engines.codegen import KernelWriter, block, fill
+from portanet.engines.opencl.dialect import OpenCLDialect, storage_type
+
+_HALF_HELPER = re.compile(r"\b(?:from_bfloat|to_bfloat|round_to_half)(\d*)\(")
+
+
+@dataclass(frozen=True)
+class KernelSource:
+    """A kernel and how to launch it. Its arguments are a pointer and an offset a region, the scalars, the sizes."""
+
+    name: str
+    text: str
+    regions: tuple[int, ...]
+    scalars: tuple[int, ...]
+    sizes: tuple[int, ...]
+    global_size: tuple[int, int]
+    group_size: int
+
+    @property
+    def argument_bytes(self) -> int:
+        return 8 * (2 * len(self.regions) + len(self.scalars) + len(self.sizes))
+
+
+@cache
+def template(name: str) -> str:
+    return (files(__package__) / "kernels" / f"{name}.cl").read_text(encoding="utf-8")
+
+
+def constants(**values: int) -> list[str]:
+    """The lines of an `enum`, which unlike macros ends with its kernel."""
+    return [f"{name} = {int(value)}," for name, value in values.items()]
+
+
+def finish_kernel(
+    name: str, writer: KernelWriter, body: Sequence[str], *, groups: tuple[int, int], group_size: int, index_type: str
+) -> KernelSource:
+    """Put the parameters that `writer` collected in front of `body`."""
+    pointers = writer.pointers.values()
+    parameters = [
+        *(
+            f"__global {'' if is_written else 'const '}{storage_type(dtype)} *{pointer}, const long {pointer}_offset"
+            for pointer, dtype, is_written in pointers
+        ),
+        *(f"const {storage_type(dtype)} {scalar}" for scalar, dtype in writer.scalars.values()),
+        *(f"const long {size}_given" for size in writer.sizes),
+    ]
+    preamble = [
+        f"typedef {index_type} index_t;",
+        *(f"const index_t {size} = {size}_given;" for size in writer.sizes),
+        *(f"{pointer.name} += {pointer.name}_offset;" for pointer in pointers),
+    ]
+    definition = "\n".join(block("(\n    " + ",\n    ".join(parameters) + "\n)", [*preamble, "", *body]))
+    name += "_" + hashlib.sha256(f"{group_size}{definition}".encode()).hexdigest()[:10]
+    return KernelSource(
+        name=name,
+        text=f"__kernel __attribute__((reqd_work_group_size({group_size}, 1, 1)))\nvoid {name}{definition}\n",
+        regions=tuple(writer.pointers),
+        scalars=tuple(writer.scalars),
+        sizes=tuple(writer.sizes.values()),
+        global_size=(groups[0] * group_size, groups[1]),
+        group_size=group_size,
+    )
+
+
+def program_text(kernels: Iterable[KernelSource]) -> str:
+    """The kernels, after the pragmas and helper functions that they use."""
+    text = "\n".join(kernel.text for kernel in kernels)
+    parts = ["#pragma OPENCL FP_CONTRACT OFF\n"]  # a fused kernel must round as its separate ops do
+    if "double" in text:
+        parts.append("#pragma OPENCL EXTENSION cl_khr_fp64 : enable\n")
+    if "report_fault(" in text:
+        parts.append(template("fault"))
+    parts += [fill(template("half"), n=lanes) for lanes in sorted(set(_HALF_HELPER.findall(text)))]
+    return "\n".join([*parts, text])
+
+
+def new_writer(*, specialize: bool) -> KernelWriter:
+    return KernelWriter(OpenCLDialect(), specialize=specialize)

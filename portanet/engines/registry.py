@@ -1,0 +1,122 @@
+"""From a name to a device that works."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cache
+from threading import RLock
+
+from portanet.engines import plugins
+from portanet.engines.device import Device
+from portanet.engines.interface import INTERFACE_VERSION, ComputeEngine, DeviceInfo
+from portanet.errors import EngineError
+
+_AUTOMATIC_ENGINES = ("opencl", "cpu")
+_KINDS_BY_PREFERENCE = ("gpu", "accelerator", "cpu", "host", "simulator")
+_SEE_DEVICES = "`portanet devices` lists what works"
+
+_lock = RLock()
+_factories = cache(plugins.discover)
+_named: dict[str | None, Device] = {}
+
+
+@dataclass(frozen=True)
+class DeviceReport:
+    """A device, or an engine that has none. `problem` says why it does not work, and is None if it does."""
+
+    name: str
+    info: DeviceInfo | None
+    problem: str | None
+
+
+def resolve(name: str | None) -> Device:
+    """The device that `name` stands for, or with None the best one. Nothing is substituted for one that cannot run."""
+    if name not in _named:
+        with _lock:
+            _named[name] = _automatic() if name is None else _find(name)
+    return _named[name]
+
+
+def used() -> list[Device]:
+    return list(dict.fromkeys(list(_named.values())))
+
+
+def survey() -> list[DeviceReport]:
+    """Try every device of every engine."""
+    with _lock:
+        return [report for engine in _factories() for report in _reports(engine)]
+
+
+def available() -> list[str]:
+    """The names that work: each engine that has a working device, followed by those devices."""
+    working = [report.name for report in survey() if report.problem is None]
+    return list(dict.fromkeys(name for device in working for name in (device.partition(":")[0], device)))
+
+
+def _reports(engine: str) -> Iterator[DeviceReport]:
+    devices, problem = _open(engine)
+    if problem:
+        yield DeviceReport(engine, None, problem)
+    for device in devices:
+        yield DeviceReport(str(device), device.info, device.problem)
+
+
+@cache
+def _open(engine: str) -> tuple[list[Device], str | None]:
+    """An engine's devices, or the reason that it has none."""
+    try:
+        made = _factories()[engine]()
+        instances = [made] if isinstance(made, ComputeEngine) else list(made)
+        for instance in instances:
+            if instance.interface_version != INTERFACE_VERSION:
+                raise EngineError(
+                    f"it was written for version {instance.interface_version} of the engine interface, and this "
+                    f"portanet has version {INTERFACE_VERSION}; upgrade the older of the two"
+                )
+        devices = [Device(f"{engine}:{index}", instance, resolve) for index, instance in enumerate(instances)]
+    except Exception as error:
+        return [], str(error) or type(error).__name__
+    return devices, None if devices else "it found no device"
+
+
+def _find(name: str) -> Device:
+    engine, _, selector = name.strip().lower().partition(":")
+    if engine not in _factories():
+        raise EngineError(
+            f"there is no engine named {engine!r}; choose from {', '.join(_factories())}, or install its plugin"
+        )
+    devices, problem = _open(engine)
+    if problem:
+        raise EngineError(f"the engine {engine!r} cannot run: {problem}")
+    candidates = [_select(name, selector, devices)] if selector else _ranked(devices)
+    for device in candidates:
+        if device.problem is None:
+            return device
+    reasons = "; ".join(f"{_title(device)} cannot run: {device.problem}" for device in candidates)
+    raise EngineError(f"{reasons}. Repair its driver or choose another engine: {_SEE_DEVICES}")
+
+
+def _select(name: str, selector: str, devices: list[Device]) -> Device:
+    if selector.isdecimal() and int(selector) < len(devices):
+        return devices[int(selector)]
+    is_index = selector.isdecimal() and len(selector) < 3  # a longer number is part of a name, as in "opencl:6800"
+    matches = [device for device in devices if selector in _title(device).lower().partition(" ")[2] and not is_index]
+    if len(matches) == 1:
+        return matches[0]
+    listed = ", ".join(map(_title, matches or devices))
+    raise EngineError(f"{name!r} fits {'several devices' if matches else 'no device'}; choose from {listed}")
+
+
+def _automatic() -> Device:
+    devices = [device for engine in _AUTOMATIC_ENGINES if engine in _factories() for device in _open(engine)[0]]
+    for device in _ranked(devices):
+        if device.info.kind != "simulator" and device.problem is None:
+            return device
+    raise EngineError(f"no engine works; install portanet with pip, so that its engines register. {_SEE_DEVICES}")
+
+
+def _ranked(devices: Iterable[Device]) -> list[Device]:
+    return sorted(devices, key=lambda device: (_KINDS_BY_PREFERENCE.index(device.info.kind), -device.info.priority))
+
+
+def _title(device: Device) -> str:
+    return f"{device} ({', '.join(filter(None, [device.info.name, device.info.platform]))})"

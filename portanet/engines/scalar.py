@@ -1,0 +1,148 @@
+"""Scalar programs: what a kernel does at each point of a shape.
+
+A program is a list of instructions. Each defines one register, numbered by its position, and reads only earlier ones.
+`float16` and `bfloat16` are storage types: a load widens them to `float32`, a store rounds, and only a `cast` names
+them, meaning "round to this precision and stay in `float32`".
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+
+from portanet.dtypes import DType, int64
+from portanet.layout import Shape, Strides
+
+# Each primitive, with the kinds of dtype that it is given. docs/engines.md defines their results.
+_FLOAT = ("float",)
+_NUMBER = ("int", "uint", "float")
+_BITS = ("bool", "int", "uint")
+_ANY = ("bool", "int", "uint", "float")
+PRIMITIVES: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(["add", "subtract", "multiply", "negative", "abs"], _NUMBER),
+    **dict.fromkeys(["divide", "pow", "sqrt", "exp", "expm1", "log", "log1p", "tanh"], _FLOAT),
+    **dict.fromkeys(["and", "or", "xor", "not"], _BITS),
+    **dict.fromkeys(["maximum", "minimum", "equal", "not_equal", "less", "less_equal", "where", "cast"], _ANY),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Operand:
+    """An array in a buffer: its element at `point` is `dot(point, strides)` elements past region `slot`'s offset."""
+
+    slot: int
+    dtype: DType
+    strides: Strides
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    """The operand's element at this point."""
+
+    operand: Operand
+
+    @property
+    def dtype(self) -> DType:
+        return self.operand.dtype.arithmetic
+
+
+@dataclass(frozen=True, slots=True)
+class Store:
+    """Write register `source` to the operand. A program's stores come last, and may overwrite what it loaded."""
+
+    operand: Operand
+    source: int
+
+    @property
+    def dtype(self) -> DType:
+        return self.operand.dtype
+
+
+@dataclass(frozen=True, slots=True)
+class Scalar:
+    """The number at position `slot` of the launch's scalars."""
+
+    dtype: DType
+    slot: int
+
+
+@dataclass(frozen=True, slots=True)
+class Constant:
+    """A number, kept as its bytes so that NaN equals itself and −0 differs from 0."""
+
+    dtype: DType
+    bits: bytes
+
+    @property
+    def value(self) -> Any:
+        return np.frombuffer(self.bits, self.dtype.numpy)[0]
+
+
+@dataclass(frozen=True, slots=True)
+class Index:
+    """`dot(point, strides)`, as an `int64`."""
+
+    strides: Strides
+    dtype: DType = int64
+
+
+@dataclass(frozen=True, slots=True)
+class Accumulator:
+    """In an epilogue, the finished reduction or matrix product at this point."""
+
+    dtype: DType
+
+
+@dataclass(frozen=True, slots=True)
+class Apply:
+    """A primitive applied to registers. `dtype` is the result's."""
+
+    primitive: str
+    dtype: DType
+    args: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Check:
+    """Register `value` where register `holds` is true, and elsewhere zero and a fault.
+
+    Region `slot` is the fault word, two `int64`. While the first is zero, a fault sets it to register `code`
+    (a positive `int32`) and the second to `value`. Of several faults in one launch, any one may be kept.
+    """
+
+    holds: int
+    value: int
+    code: int
+    slot: int
+    dtype: DType = int64
+
+
+Instruction: TypeAlias = Load | Store | Scalar | Constant | Index | Accumulator | Apply | Check
+
+
+@dataclass(frozen=True, slots=True)
+class ScalarProgram:
+    """Instructions to run at every point of `shape`, in any order. `shape` has at least one axis and one point."""
+
+    shape: Shape
+    instructions: tuple[Instruction, ...]
+
+    def strides(self) -> Iterator[Strides]:
+        """The strides of each load, store and index, in order."""
+        for instruction in self.instructions:
+            if isinstance(instruction, Load | Store):
+                yield instruction.operand.strides
+            elif isinstance(instruction, Index):
+                yield instruction.strides
+
+    def over(self, shape: Shape, strides: list[Strides]) -> Self:
+        """This program over another shape, with replacements for what `strides()` yields."""
+        fresh = iter(strides)
+
+        def restride(instruction: Instruction) -> Instruction:
+            if isinstance(instruction, Load | Store):
+                return replace(instruction, operand=replace(instruction.operand, strides=next(fresh)))
+            return Index(next(fresh)) if isinstance(instruction, Index) else instruction
+
+        return replace(self, shape=shape, instructions=tuple(map(restride, self.instructions)))

@@ -1,0 +1,1 @@
+"""`pn.save` and `pn.load`. docs/files.md describes the format."""

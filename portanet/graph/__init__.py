@@ -1,0 +1,3 @@
+"""Fronts on the compiler."""
+
+__all__: list[str] = []

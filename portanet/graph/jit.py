@@ -1,0 +1,88 @@
+"""`pn.jit`: keeps a function's recordings, and picks the one that fits each call."""
+
+import inspect
+import warnings
+from collections.abc import Callable, Hashable
+from functools import update_wrapper
+from typing import Any, ParamSpec, TypeVar, cast
+
+from portanet import settings
+from portanet.core.placement import current_choice
+from portanet.core.scope import scope
+from portanet.core.snapshot import snapshot
+from portanet.core.tensor import Tensor
+from portanet.errors import DTypeError, PortanetWarning
+from portanet.graph.recording import Recording
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_MOST_RECORDINGS = 32
+_RECORDINGS_BEFORE_WARNING = 8
+_MODES = ("pn.no_grad", "the default engine", "the precision", "the enclosing module's precision")
+
+
+def jit(fn: Callable[P, R]) -> Callable[P, R]:
+    """`fn`, traced once for each kind of call and then replayed as fused kernels.
+
+    The result is `fn`'s, within rounding, and is differentiable. Tensors that `fn` reads or writes are found and followed,
+    as are optimizers' hyperparameters and modules' attributes. Any other Python value from outside is fixed at the first
+    call. docs/jit.md has the rules.
+    """
+    if not callable(fn):
+        raise DTypeError(f"jit: expected a function or a module, not {type(fn).__name__}")
+    recordings = _Recordings(fn)
+
+    def compiled(*args: P.args, **kwargs: P.kwargs) -> R:
+        if scope.trace is not None or not settings.jit_enabled():
+            return fn(*args, **kwargs)
+        return cast(R, recordings.call(args, kwargs))
+
+    return update_wrapper(compiled, fn, updated=())
+
+
+class _Recordings:
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        self._fn = fn
+        self._latest_first: list[tuple[tuple[Hashable, ...], Recording]] = []
+        self._made = 0
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        tensors: list[Tensor] = []
+        modes = scope.recording, str(current_choice()), scope.precision, scope.slots
+        given = [snapshot(arg, tensors.append) for arg in (*args, *kwargs.values())]
+        key = (*modes, *given, tuple(kwargs))
+        known = self._latest_first  # replaced, never changed, so that threads need no lock
+        for entry in known:
+            if entry[0] == key and (found := entry[1].match(tensors)) is not None:
+                break
+        else:
+            self._made += 1
+            names = self._argument_names(len(args), kwargs)
+            if self._made == _RECORDINGS_BEFORE_WARNING and known:
+                self._warn(key, names, tensors)
+            recording, found = Recording.make(self._fn, args, kwargs, names)
+            entry = key, recording
+        if not known or entry is not known[0]:
+            self._latest_first = [entry, *[other for other in known if other is not entry]][:_MOST_RECORDINGS]
+        return entry[1].replay(found, jit)
+
+    def _warn(self, key: tuple[Hashable, ...], names: list[str], tensors: list[Tensor]) -> None:
+        last_key, last = self._latest_first[0]
+        changed = [name for name, now, before in zip((*_MODES, *names), key, last_key, strict=False) if now != before]
+        cause = changed[0] if changed else last.first_difference(tensors)
+        warnings.warn(
+            f"jit has now compiled {getattr(self._fn, '__name__', type(self._fn).__name__)} {self._made} times, this time "
+            f"because {cause} changed; pass changing numbers as tensors, and pad to a few fixed shapes",
+            PortanetWarning,
+            stacklevel=4,
+        )
+
+    def _argument_names(self, positional: int, kwargs: dict[str, Any]) -> list[str]:
+        try:
+            parameters = inspect.signature(getattr(self._fn, "forward", self._fn)).parameters.values()
+        except (TypeError, ValueError):
+            parameters = {}.values()
+        named = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+        names = [repr(named[at]) if at < len(named) else str(at) for at in range(positional)]
+        return [f"the argument {name}" for name in (*names, *map(repr, kwargs))]

@@ -1,0 +1,152 @@
+"""One trace of a function under jit: when it applies, and how to replay it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from portanet.core.scope import scope
+from portanet.core.snapshot import snapshot
+from portanet.core.tape import Leaf, Origin
+from portanet.core.tensor import Tensor
+from portanet.core.trace import Locator, Trace, describe
+from portanet.core.transfer import as_number
+from portanet.core.values import Stored, Value
+from portanet.errors import TraceError
+from portanet.graph.tapes import Compiler, SavedTape
+from portanet.graph.trees import leaves, map_leaves
+
+
+@dataclass(frozen=True, slots=True)
+class _Handle:
+    """A tensor of a replay: one that a probe found, or after those, one that the replay makes."""
+
+    number: int
+
+
+class _Change(NamedTuple):
+    """What a replay does to a tensor: gives it one of the program's outputs, another origin, or both."""
+
+    handle: int
+    output: int | None
+    has_new_origin: bool
+
+
+class Recording:
+    @classmethod
+    def make(
+        cls, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], names: Sequence[str]
+    ) -> tuple[Self, list[Any]]:
+        """Trace and compile one call. Returns the recording, and what `match` would find for that call."""
+        trace = Trace()
+        count = iter(range(len(leaves(Tensor, (args, kwargs)))))
+
+        def shadowed(argument: Any, name: str) -> Any:
+            if leaves(np.ndarray, argument):
+                raise TraceError(f"jit: {name} holds a NumPy array, which a replay cannot follow; pass pn.asarray(...)")
+
+            def shadow(tensor: Tensor) -> Tensor | None:
+                position = next(count)
+                return trace.probe(
+                    tensor, lambda arguments, found: arguments[position], f"the shape or layout of {name}"
+                )
+
+            return map_leaves(Tensor, shadow, argument)
+
+        with scope.set(trace=trace):
+            given = [shadowed(each, name) for each, name in zip((*args, *kwargs.values()), names, strict=True)]
+            before = [snapshot(each) for each in given]
+            result = fn(*given[: len(args)], **dict(zip(kwargs, given[len(args) :], strict=True)))
+            for each, name, was in zip(given, names, before, strict=True):
+                if snapshot(each) != was:
+                    raise TraceError(
+                        f"jit: the function changed what {name} holds, which a replay cannot repeat; "
+                        "return the new contents, or write into the tensors with x[...] = value"
+                    )
+            result = map_leaves(Tensor, trace.live, result)
+        return cls(trace, result), trace.found
+
+    def __init__(self, trace: Trace, result: Any) -> None:
+        self._probes, self._guards = trace.probes, list(trace.guards.values())
+        self._operands = trace.operands
+        self._inputs = list(trace.shadows)
+        made: dict[int, tuple[int, Tensor]] = {}
+
+        def handle(tensor: Tensor) -> _Handle:
+            number = trace.probe_behind(tensor)
+            if number is None:
+                number = made.setdefault(id(tensor), (len(trace.probes) + len(made), tensor))[0]
+            return _Handle(number)
+
+        self._result = map_leaves(Tensor, handle, result)
+        self._cells: list[tuple[Locator, str, _Handle | None]] = [
+            (cell.owner, cell.name, None if cell.content is None else handle(cell.content))
+            for cell in trace.cells.values()
+            if cell.is_written
+        ]
+        self._made = len(made)
+
+        outputs: list[Value] = []
+        origins: list[Origin | None] = []
+        donors: dict[int, int] = {}
+        self._changes: list[_Change] = []
+
+        def change(number: int, tensor: Tensor, *, has_new_value: bool, has_new_origin: bool) -> None:
+            if has_new_value or has_new_origin:
+                self._changes.append(_Change(number, len(outputs) if has_new_value else None, has_new_origin))
+            outputs.extend([tensor._value] if has_new_value else [])
+            origins.extend([tensor._origin] if has_new_origin else [])
+
+        for position, shadow in enumerate(trace.shadows.values()):
+            is_written = shadow.tensor._value is not shadow.value
+            donors |= {len(outputs): position} if is_written else {}
+            is_rerouted = shadow.tensor._origin is not shadow.origin
+            change(shadow.probe, shadow.tensor, has_new_value=is_written, has_new_origin=is_rerouted)
+        for number, tensor in made.values():
+            change(number, tensor, has_new_value=True, has_new_origin=tensor._origin is not None)
+
+        sources = {shadow.origin: number for number, shadow in trace.shadows.items() if shadow.origin is not None}
+        self._tape = SavedTape(origins, sources)
+        self._first_residual = len(outputs)
+        self._program = trace.compile([*outputs, *self._tape.residuals], donors, specialize=True)
+
+    def match(self, arguments: Sequence[Tensor]) -> list[Any] | None:
+        """What the probes find for a call, or None if this recording does not apply to it."""
+        found: list[Any] = []
+        return None if self._mismatch(arguments, found) else found
+
+    def first_difference(self, arguments: Sequence[Tensor]) -> str | None:
+        return self._mismatch(arguments, [])
+
+    def _mismatch(self, arguments: Sequence[Tensor], found: list[Any]) -> str | None:
+        seen: dict[int, int] = {}
+        for number, probe in enumerate(self._probes):
+            found.append(probe.locate(arguments, found))
+            if describe(found[number], seen, number) != probe.expected:
+                return probe.label
+        return next((guard.label for guard in self._guards if not guard.holds()), None)
+
+    def replay(self, found: list[Any], compile_backward: Compiler) -> Any:
+        for owner, name, _ in self._cells:
+            if name == "_grad":  # last step's gradients can lend their buffers to this step's
+                object.__setattr__(owner((), found), name, None)
+        outputs: list[Stored] = []
+        if self._program is not None:
+            numbers = [as_number(read(), dtype) for read, dtype in self._operands]
+            outputs = self._program.run([found[number]._value for number in self._inputs], numbers)
+        origins = iter(self._tape.attach(outputs[self._first_residual :], found, compile_backward))
+
+        handles: list[Any] = found + [None] * self._made
+        for number, output, has_new_origin in self._changes:
+            if handles[number] is None:
+                assert output is not None
+                handles[number] = Tensor._of(outputs[output])
+            elif output is not None:
+                handles[number]._value = outputs[output]
+            if has_new_origin:
+                origin = next(origins)
+                handles[number]._origin = Origin(Leaf(handles[number])) if origin is Leaf else origin
+        for owner, name, content in self._cells:
+            object.__setattr__(owner((), found), name, None if content is None else handles[content.number])
+        return map_leaves(_Handle, lambda handle: handles[handle.number], self._result)

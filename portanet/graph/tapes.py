@@ -1,0 +1,101 @@
+"""Makes a compiled function's results differentiable.
+
+The tape that the trace left is kept as a pattern, and the values on it become extra outputs of the program. A replay puts
+one entry on the real tape. Its pullback rebuilds the pattern around that replay's values and walks it, under jit too.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from portanet.core.autodiff import pull_back
+from portanet.core.scope import scope
+from portanet.core.tape import Entry, Leaf, Origin, Saved, ancestry
+from portanet.core.tensor import Tensor
+from portanet.core.values import Literal, Traced, Value, share
+from portanet.ops.primitives import copy
+
+Compiler: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+_FREED = Origin(Entry(None, ()))
+
+
+class SavedTape:
+    def __init__(self, results: Sequence[Origin | None], sources: Mapping[Origin, int]) -> None:
+        """`sources` maps the origin that each shadow began with to its probe."""
+        self._results = results
+        self._sources = sources
+        self._spent: set[Entry] = set()  # entries that a backward pass inside the function has used up
+        for entry in ancestry(origin.entry for origin in results if origin):
+            is_freed = entry.pullback is None and not isinstance(entry, Leaf)
+            if is_freed or any(parent and parent.entry in self._spent for parent in entry.parents):
+                self._spent.add(entry)
+        self._roots = [each for each in results if each and each.entry.pullback and each.entry not in self._spent]
+        pattern = ancestry(origin.entry for origin in self._roots)
+        self._entries = [entry for entry in pattern if not isinstance(entry, Leaf)]
+        self._leaves = [Origin(entry) for entry in pattern if Origin(entry) in sources]
+        saved = [value for entry in self._entries for value, _ in entry.saved if isinstance(value, Traced)]
+        self.residuals = list({value.node: value for value in saved}.values())
+        self._compiled_walk: Callable[..., Any] | None = None
+
+    def attach(self, residuals: Sequence[Value], found: Sequence[Tensor], compile_backward: Compiler) -> list[Any]:
+        """A replay's origin for each result. The class `Leaf` stands for a new leaf."""
+        parents = [found[self._sources[leaf]]._origin for leaf in self._leaves]
+
+        def pullback(cotangents: dict[int, Tensor], saved: list[Tensor], wanted: list[bool]) -> Sequence[Tensor | None]:
+            if scope.recording:  # a derivative of this derivative needs each step on the real tape
+                return self._walk(cotangents, saved, wanted, parents)
+            self._compiled_walk = self._compiled_walk or compile_backward(self._walk)
+            given = {at: copy(each) if isinstance(each._value, Literal) else each for at, each in cotangents.items()}
+            gradients: Sequence[Tensor | None] = self._compiled_walk(given, saved, wanted)
+            return gradients
+
+        entry = Entry(pullback, parents, [Saved(value, None) for value in residuals])
+
+        def replayed(origin: Origin | None) -> Any:
+            if origin is None:
+                return None
+            if origin in self._sources:
+                return found[self._sources[origin]]._origin
+            if isinstance(origin.entry, Leaf):
+                return Leaf
+            return _FREED if origin.entry in self._spent else Origin(entry, self._roots.index(origin))
+
+        return [replayed(origin) for origin in self._results]
+
+    def _walk(
+        self,
+        cotangents: dict[int, Tensor],
+        residuals: list[Tensor],
+        wanted: list[bool],
+        parents: Sequence[Origin | None] | None = None,
+    ) -> list[Tensor | None]:
+        values = {pattern.node: each._value for pattern, each in zip(self.residuals, residuals, strict=True)}
+        # Each source gets an entry of its own, so that the walk stops there even if one source came from another.
+        rebuilt = {
+            leaf.entry: Entry(_passing_through, [parent])
+            for leaf, parent in zip(self._leaves, parents or [None] * len(self._leaves), strict=True)
+        }
+
+        def moved(origin: Origin | None) -> Origin | None:
+            return Origin(rebuilt[origin.entry], origin.output) if origin and origin.entry in rebuilt else None
+
+        for entry in self._entries:
+            saved = [
+                Saved(
+                    share(values[value.node]) if isinstance(value, Traced) else value,
+                    origin if isinstance(origin, int) else moved(origin),
+                )
+                for value, origin in entry.saved
+            ]
+            rebuilt[entry] = Entry(entry.pullback, [moved(parent) for parent in entry.parents], saved)
+            rebuilt[entry].layer = entry.layer
+        ends = [Origin(rebuilt[leaf.entry]) for leaf in self._leaves]
+        seeds = [
+            (Origin(rebuilt[self._roots[at].entry], self._roots[at].output), each) for at, each in cotangents.items()
+        ]
+        gradients = pull_back(seeds, [end for end, is_wanted in zip(ends, wanted, strict=True) if is_wanted])
+        return [gradients.get(end) for end in ends]
+
+
+def _passing_through(cotangents: dict[int, Tensor], saved: list[Tensor], wanted: list[bool]) -> list[Tensor]:
+    return [cotangents[0]]

@@ -1,0 +1,24 @@
+"""Affine maps."""
+
+from portanet.core.dispatch import Op
+from portanet.core.tensor import Tensor
+from portanet.errors import ShapeError
+from portanet.ops.operands import unify
+from portanet.ops.operation import operation
+
+
+@operation(compute="operands")
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """input·weightᵀ + bias: (..., in) with weight (out, in) and bias (out,) gives (..., out)."""
+    _, (x, weight, *rest) = unify("linear", input, weight, *([] if bias is None else [bias]))
+    if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:]:
+        raise ShapeError(
+            f"linear: an input of shape {x.shape} does not fit a weight of shape {weight.shape}, which is "
+            "(out_features, in_features); reshape the input so that its last axis has in_features elements"
+        )
+    return _affine(x, weight, *rest)
+
+
+@Op
+def _affine(x: Tensor, weight: Tensor, *bias: Tensor) -> Tensor:
+    return sum(bias, x @ weight.T)

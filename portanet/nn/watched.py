@@ -1,0 +1,54 @@
+"""Makes an object's attributes state cells, which jit follows."""
+
+from typing import TYPE_CHECKING, Any, Self
+
+from portanet.core.scope import scope
+from portanet.core.tensor import Tensor
+from portanet.core.trace import forbid
+
+_ABSENT = object()
+
+
+class Watched:
+    """Under jit, reading an attribute guards the recording on its value, and setting one raises.
+
+    The attributes named in `_buffers` hold tensors, and may be set: each replay sets them again.
+    """
+
+    _buffers: dict[str, bool]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        self = super().__new__(cls)
+        vars(self)["_buffers"] = {}
+        if scope.trace is not None:
+            scope.trace.born[id(self)] = self
+        return self
+
+    if not TYPE_CHECKING:  # a type checker that saw this would accept any attribute
+
+        def __getattribute__(self, name):
+            trace = scope.trace
+            if trace is not None and not name.startswith("__") and id(self) not in trace.born:
+                attributes = vars(self)
+                if name in attributes["_buffers"]:
+                    return trace.read(self, name)
+                trace.watch((id(self), name), lambda: attributes.get(name, _ABSENT), f"{type(self).__name__}.{name}")
+            return object.__getattribute__(self, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        trace = scope.trace
+        if trace is None or id(self) in trace.born:
+            object.__setattr__(self, name, value)
+        elif name in self._buffers and isinstance(value, Tensor | None):
+            trace.write(self, name, value)
+        elif not (isinstance(value, Tensor) and getattr(self, name, None) is value):  # `self.x += 1` sets x to itself
+            forbid(
+                f"setting {type(self).__name__}.{name}",
+                "set it outside the function, or if it holds a tensor, declare it with register_buffer",
+            )
+
+    def __delattr__(self, name: str) -> None:
+        if scope.trace is not None and id(self) not in scope.trace.born:
+            forbid(f"deleting {type(self).__name__}.{name}", "delete it outside the function")
+        object.__delattr__(self, name)
+        self._buffers.pop(name, None)

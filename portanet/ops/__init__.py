@@ -1,0 +1,27 @@
+"""The ops, a file a family. `portanet` itself exports the public ones.
+
+Nothing is imported here at run time, so that `Tensor` can name this package before the ops exist.
+"""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from portanet.ops import (
+        arithmetic,
+        casting,
+        creation,
+        gradients,
+        indexing,
+        logic,
+        operands,
+        powers,
+        products,
+        reductions,
+        views,
+        writes,
+    )
+
+    __all__ = [
+        "arithmetic", "casting", "creation", "gradients", "indexing", "logic", "operands", "powers", "products",
+        "reductions", "views", "writes",
+    ]  # fmt: skip

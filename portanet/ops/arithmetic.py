@@ -1,0 +1,98 @@
+"""Element-wise arithmetic. Integers wrap."""
+
+from portanet.core.dispatch import Op
+from portanet.core.tensor import Operand, Tensor
+from portanet.dtypes import bool_
+from portanet.ops.logic import where
+from portanet.ops.operands import as_tensor, require
+from portanet.ops.operation import operation
+from portanet.ops.pointwise import ANY, FLOATS, NUMBERS, elementwise, scalar_op
+from portanet.ops.primitives import reshape
+
+_add = scalar_op("add").derivatives(x=lambda grad: grad, y=lambda grad: grad)
+_subtract = scalar_op("subtract").derivatives(x=lambda grad: grad, y=lambda grad: -grad)
+_multiply = scalar_op("multiply").derivatives(x=lambda grad, y: grad * y, y=lambda grad, x: grad * x)
+_divide = scalar_op("divide").derivatives(x=lambda grad, y: grad / y, y=lambda grad, y, out: -(grad / y) * out)
+_negative = scalar_op("negative").derivatives(x=lambda grad: -grad)
+_abs = scalar_op("abs").derivatives(x=lambda grad, x: where(x == 0, 0, where(x < 0, -grad, grad)))
+
+
+@Op
+def _share_of_winner(grad: Tensor, own: Tensor, other: Tensor, out: Tensor) -> Tensor:
+    """The whole cotangent goes to the operand that won, or is NaN, and half to each of a tie."""
+    return where(own == other, grad / 2, where((own == out) | (own != own), grad, 0))
+
+
+_maximum, _minimum = (
+    scalar_op(name).derivatives(
+        x=lambda grad, x, y, out: _share_of_winner(grad, x, y, out),
+        y=lambda grad, x, y, out: _share_of_winner(grad, y, x, out),
+    )
+    for name in ("maximum", "minimum")
+)
+
+
+@Op
+def _plus(x: Tensor, y: Tensor) -> Tensor:
+    return x | y if x.dtype is bool_ else _add(x, y)
+
+
+@Op
+def _times(x: Tensor, y: Tensor) -> Tensor:
+    return x & y if x.dtype is bool_ else _multiply(x, y)
+
+
+@operation()
+def add(x1: Operand, x2: Operand, /) -> Tensor:
+    """x1 + x2. For bools, or."""
+    return elementwise("add", _plus, ANY, x1, x2)
+
+
+@operation()
+def subtract(x1: Operand, x2: Operand, /) -> Tensor:
+    """x1 − x2."""
+    return elementwise("subtract", _subtract, NUMBERS, x1, x2)
+
+
+@operation()
+def multiply(x1: Operand, x2: Operand, /) -> Tensor:
+    """x1 · x2. For bools, and."""
+    return elementwise("multiply", _times, ANY, x1, x2)
+
+
+@operation()
+def divide(x1: Operand, x2: Operand, /) -> Tensor:
+    """x1 / x2. Integers and bools give `float32`."""
+    return elementwise("divide", _divide, FLOATS, x1, x2)
+
+
+@operation()
+def negative(x: Tensor, /) -> Tensor:
+    """−x."""
+    return elementwise("negative", _negative, NUMBERS, x)
+
+
+@operation()
+def positive(x: Tensor, /) -> Tensor:
+    """+x, which is x."""
+    x = as_tensor("positive", x)
+    require("positive", x.dtype, NUMBERS)
+    return reshape(x, x.shape)
+
+
+@operation()
+def abs(x: Tensor, /) -> Tensor:
+    """|x|. The lowest signed integer wraps to itself. The derivative at 0 is 0."""
+    return elementwise("abs", _abs, NUMBERS, x)
+
+
+@operation()
+def maximum(x1: Operand, x2: Operand, /) -> Tensor:
+    """The larger of x1 and x2, or NaN if either is. A tie shares the gradient."""
+    return elementwise("maximum", _maximum, ANY, x1, x2)
+
+
+@operation()
+def minimum(x1: Operand, x2: Operand, /) -> Tensor:
+    """The smaller of x1 and x2, or NaN if either is. A tie shares the gradient."""
+    return elementwise("minimum", _minimum, ANY, x1, x2)

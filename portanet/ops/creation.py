@@ -1,0 +1,202 @@
+"""New tensors."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from portanet.core.dispatch import Op, needs_gradient
+from portanet.core.placement import DeviceLike, as_device
+from portanet.core.tape import Entry, Origin
+from portanet.core.tensor import Tensor
+from portanet.core.trace import forbid
+from portanet.core.transfer import download, literal, upload
+from portanet.dtypes import DType, DTypeLike, as_dtype, float32, float64, int64
+from portanet.errors import ArgumentError, DTypeError, EngineError, ShapeError
+from portanet.ops import primitives
+from portanet.ops.casting import astype
+from portanet.ops.operands import as_shape, as_tensor, from_host, result_dtype
+from portanet.ops.operation import operation
+
+
+@operation(compute="nothing")
+def asarray(
+    obj: Any,
+    /,
+    *,
+    dtype: DTypeLike | None = None,
+    device: DeviceLike | None = None,
+    copy: bool | None = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """A tensor with the values of a tensor, a NumPy array, a number or nested lists of them.
+
+    Python floats give `float32` and Python ints `int64`; arrays keep their dtype. Foreign memory is always copied.
+    With `requires_grad`, the result is a new leaf, into whose `grad` `backward` adds.
+    """
+    if isinstance(obj, Tensor):
+        tensor = astype(obj, dtype or obj.dtype, copy=bool(copy), device=device)
+        if copy is False and tensor is not obj:
+            raise ArgumentError("asarray: another dtype or device takes a copy; leave out copy=False")
+    elif copy is False:
+        raise ArgumentError("asarray: memory from outside portanet is always copied; leave out copy=False")
+    else:
+        tensor = upload(_host_array(obj, None if dtype is None else as_dtype(dtype)), as_device(device))
+    return with_gradient(tensor.detach()) if requires_grad else tensor
+
+
+def _host_array(obj: Any, dtype: DType | None) -> NDArray[Any]:
+    try:
+        array = np.asarray(obj)
+    except ValueError as error:
+        raise ShapeError(f"asarray: the nested lists are not all of one length ({error})") from None
+    if array.dtype.kind in "OUSMmc" and not (array.dtype.kind == "O" and dtype and _holds_only_numbers(array)):
+        raise DTypeError(f"asarray: {type(obj).__name__} of {array.dtype} does not hold real numbers that fit 64 bits")
+    is_python = isinstance(obj, list | tuple | range | int | float) and not isinstance(obj, np.generic)
+    if dtype is None:
+        dtype = (
+            float32 if is_python and array.dtype == np.float64 and not _holds_float64(obj) else as_dtype(array.dtype)
+        )
+    try:
+        with np.errstate(all="ignore"):
+            return np.asarray(obj if is_python else array, dtype.numpy)
+    except (OverflowError, ValueError) as error:
+        raise ArgumentError(f"asarray: {error}; use a dtype that holds it") from None
+
+
+def _holds_only_numbers(array: NDArray[Any]) -> bool:
+    return all(isinstance(item, int | float) for item in array.flat)
+
+
+def _holds_float64(obj: Any) -> bool:
+    """Whether nested lists hold a `float64` tensor, which unlike a Python float has asked for that dtype."""
+    if isinstance(obj, list | tuple):
+        return any(_holds_float64(item) for item in obj if type(item) is not float)
+    return isinstance(obj, Tensor) and obj.dtype is float64
+
+
+def with_gradient(tensor: Tensor, wanted: bool = True) -> Tensor:
+    tensor.requires_grad = wanted
+    return tensor
+
+
+def to_device(x: Tensor, device: DeviceLike, *, stream: None = None) -> Tensor:
+    if stream is not None:
+        raise ArgumentError("to_device: a device has one queue, and no streams; leave out stream")
+    source, target = x.device, as_device(device)
+    if target is source:
+        return primitives.reshape(x, x.shape)
+    forbid(f"moving a tensor from {source} to {target}", "move it before the call")
+    moved = upload(download(x), target)
+    if needs_gradient([x]):
+        moved._origin = Origin(Entry(lambda cotangents, saved, wanted: [to_device(cotangents[0], source)], [x._origin]))
+    return moved
+
+
+def to_host(x: Tensor) -> NDArray[Any]:
+    return download(x)
+
+
+def restore(array: NDArray[Any], device: str) -> Tensor:
+    """An unpickled tensor goes to its old device, or if this machine has none of that name, to the default one."""
+    try:
+        return upload(array, as_device(device))
+    except EngineError:
+        return upload(array, as_device())
+
+
+@operation()
+def full(
+    shape: int | Sequence[int],
+    fill_value: bool | int | float,
+    *,
+    dtype: DTypeLike | None = None,
+    device: DeviceLike | None = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """A tensor of `shape` filled with `fill_value`, whose type gives the default dtype."""
+    if not isinstance(fill_value, int | float | np.generic):
+        raise DTypeError(f"full: fill_value must be a number, not {type(fill_value).__name__}; or use broadcast_to")
+    number = from_host("full", fill_value, as_dtype(dtype or result_dtype([fill_value])), as_device(device))
+    return with_gradient(primitives.copy(primitives.broadcast(number, as_shape("full", shape))), requires_grad)
+
+
+@operation()
+def zeros(
+    shape: int | Sequence[int],
+    *,
+    dtype: DTypeLike | None = None,
+    device: DeviceLike | None = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """Zeros of `shape`, by default `float32`."""
+    return full(as_shape("zeros", shape), 0, dtype=dtype or float32, device=device, requires_grad=requires_grad)
+
+
+@operation()
+def ones(
+    shape: int | Sequence[int],
+    *,
+    dtype: DTypeLike | None = None,
+    device: DeviceLike | None = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """Ones of `shape`, by default `float32`."""
+    return full(as_shape("ones", shape), 1, dtype=dtype or float32, device=device, requires_grad=requires_grad)
+
+
+@operation(compute="nothing")
+def full_like(
+    x: Tensor, /, fill_value: bool | int | float, *, dtype: DTypeLike | None = None, device: DeviceLike | None = None
+) -> Tensor:
+    """`fill_value` in the shape of `x`, and by default in its dtype and on its device."""
+    x = as_tensor("full_like", x)
+    return full(x.shape, fill_value, dtype=dtype or x.dtype, device=device or x.device)
+
+
+@operation(compute="nothing")
+def zeros_like(x: Tensor, /, *, dtype: DTypeLike | None = None, device: DeviceLike | None = None) -> Tensor:
+    """Zeros in the shape of `x`, and by default in its dtype and on its device."""
+    return full_like(x, 0, dtype=dtype, device=device)
+
+
+@operation(compute="nothing")
+def ones_like(x: Tensor, /, *, dtype: DTypeLike | None = None, device: DeviceLike | None = None) -> Tensor:
+    """Ones in the shape of `x`, and by default in its dtype and on its device."""
+    return full_like(x, 1, dtype=dtype, device=device)
+
+
+@operation()
+def arange(
+    start: int | float,
+    /,
+    stop: int | float | None = None,
+    step: int | float = 1,
+    *,
+    dtype: DTypeLike | None = None,
+    device: DeviceLike | None = None,
+) -> Tensor:
+    """`start, start + step, ...`, up to but not including `stop`. With one argument, from 0 up to that."""
+    start, stop = (0, start) if stop is None else (start, stop)
+    natural = result_dtype([start, stop, step, 0])
+    if step == 0 or not all(map(math.isfinite, (start, stop, step))):
+        raise ArgumentError(f"arange: cannot count from {start} to {stop} by {step}")
+    length = max(math.ceil((stop - start) / step), 0) if natural.is_float else len(range(start, stop, step))  # type: ignore[arg-type]
+    result, where = as_dtype(dtype or natural), as_device(device)
+    where.require(result)
+    working = (float64 if where.info.float64 else float32) if natural.is_float else int64
+    first, stride = (literal(each if working.is_float else _wrapped(each), working, where) for each in (start, step))
+    return _count(first, stride, length=length, dtype=result)
+
+
+def _wrapped(integer: Any) -> int:
+    """The `int64` with the same low 64 bits, so that counting reaches the upper half of `uint64`."""
+    return (int(integer) + 2**63) % 2**64 - 2**63
+
+
+@Op
+def _count(start: Tensor, step: Tensor, *, length: int, dtype: DType) -> Tensor:
+    steps = primitives.cast(primitives.positions(length, start.device), start.dtype)
+    return primitives.cast(start + steps * step, dtype)

@@ -1,0 +1,28 @@
+"""Ops on the fault word. A kernel that meets a bad index sets it, and the next read of any value raises."""
+
+from portanet.compiler import nodes
+from portanet.compiler.nodes import Kind, Node
+from portanet.core.dispatch import Primitive
+from portanet.core.scope import scope
+from portanet.core.tensor import Tensor
+from portanet.core.transfer import literal
+from portanet.dtypes import bool_
+from portanet.engines.device import Device
+
+
+@Primitive
+def check(holds: Node, value: Node, *, message: str) -> Node:
+    """The `int64` `value` where `holds`. Elsewhere zero, and an error with `message`, whose `{}` is the value."""
+    assert scope.trace is not None
+    return scope.trace.effect(Kind.CHECK, lambda after: nodes.check(holds, value, message, after))
+
+
+@Primitive
+def _no_fault(anywhere: Node) -> Node:
+    assert scope.trace is not None
+    return scope.trace.effect(Kind.FAULT_WORD, nodes.no_fault)
+
+
+def no_fault(device: Device) -> Tensor:
+    """Whether no error is waiting to be raised. An update made from bad indices would spoil a model, so updates ask."""
+    return _no_fault(literal(False, bool_, device))

@@ -1,0 +1,127 @@
+"""Reads and writes at indices that a tensor holds, along one axis."""
+
+from math import prod
+
+from portanet.compiler import nodes
+from portanet.compiler.nodes import Node
+from portanet.core.dispatch import Op, Primitive
+from portanet.core.tensor import Tensor
+from portanet.dtypes import int64
+from portanet.errors import IndexingError, ShapeError
+from portanet.layout import Shape
+from portanet.ops.faults import check
+from portanet.ops.logic import where
+from portanet.ops.operands import as_axis, as_tensor, common_shape, on_device_of, require, result_dtype
+from portanet.ops.operation import operation
+from portanet.ops.pointwise import INTEGERS
+from portanet.ops.primitives import broadcast, cast, positions, reshape, zero
+
+
+@Primitive
+def gather(x: Node, indices: Node, *, axis: int) -> Node:
+    """`x[..., indices[..., i, ...], ...]`. The indices are `int64`, in range, and as long as `x` on the other axes."""
+    return nodes.gather(x, indices, axis)
+
+
+@Primitive
+def _scatter(target: Node, indices: Node, updates: Node, *, axis: int, accumulate: bool) -> Node:
+    return nodes.scatter(target, indices, updates, axis, accumulate=accumulate)
+
+
+@Op
+def add_at(target: Tensor, indices: Tensor, updates: Tensor, *, axis: int) -> Tensor:
+    """`target` with `updates` added where `gather` would read."""
+    working = target.dtype.arithmetic  # so that a half-precision sum is rounded once
+    summed = _scatter(cast(target, working), indices, cast(updates, working), axis=axis, accumulate=True)
+    return cast(summed, target.dtype)
+
+
+@Op
+def put_at(target: Tensor, indices: Tensor, updates: Tensor, *, axis: int) -> Tensor:
+    """`target` with `updates` where `gather` would read. Of duplicates, the last wins."""
+    return _scatter(target, indices, updates, axis=axis, accumulate=False)
+
+
+@Op
+def _to_winners(grad: Tensor, indices: Tensor, *, axis: int) -> Tensor:
+    turns = broadcast(along(positions(indices.shape[axis], grad.device), axis, grad.ndim), indices.shape)
+    winners = put_at(zero(turns, grad.shape), indices, turns, axis=axis)
+    return where(gather(winners, indices, axis=axis) == turns, gather(grad, indices, axis=axis), 0)
+
+
+gather.derivatives(
+    x=lambda grad, indices, like, axis: add_at(zero(grad, like.layout.shape), indices, grad, axis=axis), indices=None
+)
+add_at.derivatives(
+    target=lambda grad: grad, indices=None, updates=lambda grad, indices, axis: gather(grad, indices, axis=axis)
+)
+put_at.derivatives(
+    target=lambda grad, indices, axis: put_at(grad, indices, zero(grad, indices.shape), axis=axis),
+    indices=None,
+    updates=lambda grad, indices, axis: _to_winners(grad, indices, axis=axis),
+)
+
+
+def along(vector: Tensor, axis: int, ndim: int) -> Tensor:
+    """The elements of `vector` laid along one axis, ready to broadcast along the others."""
+    return reshape(vector, tuple([vector.size if each == axis else 1 for each in range(ndim)]))
+
+
+def with_length(shape: Shape, axis: int, *lengths: int) -> Shape:
+    return (*shape[:axis], *lengths, *shape[axis + 1 :])
+
+
+def in_range(indices: Tensor, length: int) -> Tensor:
+    wide = cast(indices, int64)  # the upper half of uint64 turns negative
+    return (wide < length) & (wide >= (0 if indices.dtype.kind == "uint" else -length))
+
+
+@Op
+def checked(indices: Tensor, *, name: str, length: int) -> Tensor:
+    """The indices as `int64` counted from the front. One that is out of range faults."""
+    message = out_of_range(name, "{}", length)
+    if length == 0 and indices.size:
+        raise IndexingError(message.format("any"))
+    safe = check(in_range(indices, length), cast(indices, int64), message=message)
+    return where(safe < 0, safe + length, safe)
+
+
+def out_of_range(name: str, index: object, length: int) -> str:
+    remedy = f"use {-length} to {length - 1}" if length else "it is empty"
+    return f"{name}: index {index} is out of range for an axis of length {length}; {remedy}"
+
+
+def as_indices(name: str, x: Tensor, indices: Tensor) -> Tensor:
+    """An integer tensor on the device of `x`."""
+    dtype = result_dtype([indices])
+    require(name, dtype, INTEGERS)
+    return on_device_of(name, x, indices, dtype)
+
+
+@operation()
+def take(x: Tensor, indices: Tensor, /, *, axis: int | None = None) -> Tensor:
+    """The slices of `x` at `indices` along `axis`, which the indices' own axes replace. A vector needs no axis."""
+    x = as_tensor("take", x)
+    if axis is None and x.ndim != 1:
+        raise ShapeError(f"take: a tensor of shape {x.shape} needs an axis; pass axis=")
+    axis = as_axis("take", axis or 0, x.ndim)
+    return take_checked(x, checked(as_indices("take", x, indices), name="take", length=x.shape[axis]), axis=axis)
+
+
+@Op
+def take_checked(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
+    everywhere = broadcast(along(indices, axis, x.ndim), with_length(x.shape, axis, prod(indices.shape)))
+    return reshape(gather(x, everywhere, axis=axis), with_length(x.shape, axis, *indices.shape))
+
+
+@operation()
+def take_along_axis(x: Tensor, indices: Tensor, /, *, axis: int = -1) -> Tensor:
+    """`out[..., i, ...] = x[..., indices[..., i, ...], ...]`. The other axes broadcast."""
+    x = as_tensor("take_along_axis", x)
+    indices, axis = as_indices("take_along_axis", x, indices), as_axis("take_along_axis", axis, x.ndim)
+    if indices.ndim != x.ndim:
+        raise ShapeError(f"take_along_axis: indices of shape {indices.shape} need as many axes as x, of {x.shape}")
+    others = common_shape("take_along_axis", with_length(x.shape, axis, 1), with_length(indices.shape, axis, 1))
+    safe = checked(indices, name="take_along_axis", length=x.shape[axis])
+    x, safe = (broadcast(each, with_length(others, axis, each.shape[axis])) for each in (x, safe))
+    return gather(x, safe, axis=axis)

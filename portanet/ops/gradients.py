@@ -1,0 +1,57 @@
+"""`backward`, which adds derivatives into `grad`."""
+
+from portanet.core.autodiff import pull_back
+from portanet.core.dispatch import mixed_devices
+from portanet.core.scope import scope
+from portanet.core.tape import Leaf
+from portanet.core.tensor import Tensor
+from portanet.core.transfer import literal
+from portanet.core.values import Literal
+from portanet.errors import DTypeError, GradientError, ShapeError, TraceError
+from portanet.ops.operands import on_device_of
+from portanet.ops.primitives import cast, copy
+
+
+def backward(x: Tensor, cotangent: Tensor | None, *, retain_graph: bool) -> None:
+    origin = x._live()._origin
+    if origin is None:
+        raise GradientError(
+            "backward: this tensor depends on none that needs a gradient; "
+            "set requires_grad=True on an input, and compute outside pn.no_grad()"
+        )
+    if cotangent is None and x.size != 1:
+        raise GradientError(
+            f"backward: a tensor of shape {x.shape} needs a cotangent; pass one, or reduce it with sum()"
+        )
+    with scope.set(recording=False, slots=None):
+        if cotangent is None:
+            seed = literal(1, x.dtype, x.device, x.shape)
+        else:
+            seed = cast(on_device_of("backward", x, cotangent, x.dtype), x.dtype)
+            check_matches("backward", seed, x)
+        for (leaf, _), gradient in pull_back([(origin, seed)], free=not retain_graph).items():
+            assert isinstance(leaf, Leaf)
+            if leaf.tensor is None:
+                raise TraceError(
+                    "backward under jit reached a tensor that was computed, with a gradient, outside the function; "
+                    "compute it inside, detach it, or call backward on the function's result"
+                )
+            tensor = leaf.tensor()
+            if tensor is not None and tensor._origin is not None and tensor._origin.entry is leaf:
+                tensor.grad = own(gradient) if tensor.grad is None else tensor.grad + gradient
+
+
+def own(gradient: Tensor) -> Tensor:
+    """A handle of its own, on a buffer: one cotangent may reach several tensors, and may be a bare number."""
+    return copy(gradient) if isinstance(gradient._value, Literal) else gradient.copy()
+
+
+def check_matches(name: str, gradient: Tensor, x: Tensor) -> None:
+    if not isinstance(gradient, Tensor):
+        raise DTypeError(f"{name}: a gradient is a tensor, not {type(gradient).__name__}; convert it with pn.asarray")
+    if gradient.shape != x.shape:
+        raise ShapeError(f"{name}: a gradient of shape {gradient.shape} does not fit a tensor of shape {x.shape}")
+    if gradient.dtype is not x.dtype:
+        raise DTypeError(f"{name}: a gradient of {gradient.dtype} does not fit a tensor of {x.dtype}; use astype")
+    if gradient.device is not x.device:
+        raise mixed_devices(name, x._value, gradient._value)

@@ -1,0 +1,50 @@
+"""The decorator on every public op: the one place where the precision slots apply."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, Literal, ParamSpec, TypeVar
+
+from portanet.core.parameter import Parameter
+from portanet.core.scope import scope
+from portanet.core.tensor import Tensor
+from portanet.dtypes import DType, float64
+from portanet.errors import DTypeError
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_OUR_NAMES = {"dim": "axis", "dims": "axes", "keepdim": "keepdims"}
+
+
+def operation(
+    compute: Literal["parameters", "operands", "nothing"] = "parameters", *, pytorch_names: bool = False
+) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Make a function a public op. `compute` says which arguments a `forward` reads in its `compute` dtype.
+
+    Unless it takes `pytorch_names`, as `nn` does, it answers `dim=` with the name to use.
+    """
+    governed = {"parameters": Parameter, "operands": Tensor, "nothing": None}[compute]
+
+    def decorate(function: Callable[P, R]) -> Callable[P, R]:
+        @wraps(function)
+        def op(*args: Any, **kwargs: Any) -> R:
+            if kwargs and not pytorch_names and not _OUR_NAMES.keys().isdisjoint(kwargs):
+                wrong = next(name for name in kwargs if name in _OUR_NAMES)
+                raise DTypeError(f"{function.__name__}: there is no argument {wrong}=; write {_OUR_NAMES[wrong]}=")
+            if governed is not None and (slots := scope.slots) is not None:
+                args = tuple([_read_as(arg, governed, slots.compute) for arg in args])
+                kwargs = {name: _read_as(arg, governed, slots.compute) for name, arg in kwargs.items()}
+            return function(*args, **kwargs)
+
+        return op
+
+    return decorate
+
+
+def _read_as(arg: Any, governed: type[Tensor], dtype: DType) -> Any:
+    if isinstance(arg, governed):
+        is_narrowed = arg.dtype is not dtype and arg.dtype.is_float and arg.dtype is not float64
+        return arg.astype(dtype) if is_narrowed else arg
+    if type(arg) in (list, tuple) and any(isinstance(item, governed) for item in arg):
+        return [_read_as(item, governed, dtype) for item in arg]
+    return arg

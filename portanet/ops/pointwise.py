@@ -1,0 +1,34 @@
+"""What every element-wise op shares: promotion and broadcasting, fused with the op itself."""
+
+from collections.abc import Sequence
+
+from portanet.compiler import nodes
+from portanet.core.dispatch import Op, Primitive
+from portanet.core.tensor import Operand, Tensor
+from portanet.dtypes import DType
+from portanet.ops.operands import common_shape, require, unify
+from portanet.ops.primitives import broadcast, cast
+
+ANY = ("bool", "int", "uint", "float")
+NUMBERS = ("int", "uint", "float")
+BITS = ("bool", "int", "uint")
+INTEGERS = ("int", "uint")
+FLOATS = ("float",)
+
+
+def scalar_op(primitive: str, result: DType | None = None) -> Primitive:
+    """One of the engines' scalar primitives, on operands of one shape."""
+    return Primitive(lambda *operands: nodes.apply(primitive, result or operands[-1].dtype, *operands), primitive)
+
+
+def elementwise(name: str, op: Op, kinds: Sequence[str], *operands: Operand) -> Tensor:
+    """Apply `op` to the promoted, broadcast operands. An op on `FLOATS` takes anything else as `float32`."""
+    dtype, tensors = unify(name, *operands, floats=kinds is FLOATS)
+    require(name, dtype, kinds)
+    return _promoted(*tensors, name=name, op=op, dtype=dtype)
+
+
+@Op
+def _promoted(*operands: Tensor, name: str, op: Op, dtype: DType) -> Tensor:
+    shape = common_shape(name, *[operand.shape for operand in operands])
+    return op(*[broadcast(cast(operand, dtype), shape) for operand in operands])

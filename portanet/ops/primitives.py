@@ -1,0 +1,127 @@
+"""The ops that rearrange, convert and add up. They are each other's derivatives, so they stand together.
+
+They trust their arguments: the public ops that call them check those.
+"""
+
+from portanet.compiler import nodes
+from portanet.compiler.nodes import Node
+from portanet.core.dispatch import Like, Primitive, View
+from portanet.core.tensor import Tensor
+from portanet.core.transfer import literal
+from portanet.dtypes import DType, int64
+from portanet.engines.device import Device
+from portanet.engines.specs import Reduction
+from portanet.layout import Layout, Shape, contiguous
+
+Ranges = tuple[range, ...]
+
+copy = Primitive(nodes.copy).derivatives(x=lambda grad: grad)
+
+
+@Primitive
+def _cast(x: Node, *, dtype: DType) -> Node:
+    return nodes.apply("cast", dtype, x)
+
+
+_cast.derivatives(x=lambda grad, like: cast(grad, like.dtype))
+
+
+def cast(x: Tensor, dtype: DType) -> Tensor:
+    return x if x.dtype is dtype else _cast(x, dtype=dtype)
+
+
+@View
+def _reshape(layout: Layout, *, shape: Shape) -> Layout:
+    reshaped = layout.reshape(shape)
+    assert reshaped is not None
+    return reshaped
+
+
+_reshape.derivatives(x=lambda grad, like: reshape(grad, like.layout.shape))
+
+
+def reshape(x: Tensor, shape: Shape) -> Tensor:
+    """A new tensor, which copies only if no strides can describe it."""
+    return _reshape(x if x._live()._value.layout.reshape(shape) else copy(x), shape=shape)
+
+
+@View
+def permute(layout: Layout, *, axes: tuple[int, ...]) -> Layout:
+    return layout.permute(axes)
+
+
+permute.derivatives(x=lambda grad, axes: permute(grad, axes=inverse(axes)))
+
+
+def inverse(axes: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(sorted(range(len(axes)), key=axes.__getitem__))
+
+
+@View
+def _broadcast(layout: Layout, *, shape: Shape) -> Layout:
+    return layout.broadcast(shape)
+
+
+def _sum_to_shape(grad: Tensor, like: Like) -> Tensor:
+    shape = like.layout.shape
+    padded = (1,) * (grad.ndim - len(shape)) + shape
+    axes = tuple(axis for axis, length in enumerate(padded) if length != grad.shape[axis])
+    return reshape(total(grad, axes=axes) if axes else grad, shape)
+
+
+_broadcast.derivatives(x=_sum_to_shape)
+
+
+def broadcast(x: Tensor, shape: Shape) -> Tensor:
+    return x if x.shape == shape else _broadcast(x, shape=shape)
+
+
+def reducer(reduction: Reduction) -> Primitive:
+    """An op that combines along `axes`, in order, and drops them."""
+    return Primitive(lambda x, *, axes: nodes.reduce(reduction, x, axes), reduction)
+
+
+def kept_shape(shape: Shape, axes: tuple[int, ...]) -> Shape:
+    return tuple([1 if axis in axes else length for axis, length in enumerate(shape)])
+
+
+def spread(reduced: Tensor, shape: Shape, axes: tuple[int, ...]) -> Tensor:
+    """Repeat a reduction's result along the axes that it dropped."""
+    return broadcast(reshape(reduced, kept_shape(shape, axes)), shape)
+
+
+total = reducer("add").derivatives(x=lambda grad, like, axes: spread(grad, like.layout.shape, axes))
+
+
+@View
+def select(layout: Layout, *, ranges: Ranges) -> Layout:
+    """The positions `ranges[axis]` along each axis."""
+    return layout.select(ranges)
+
+
+@Primitive
+def insert(target: Node, updates: Node, *, ranges: Ranges) -> Node:
+    """`target`, with `updates` where `select` would read."""
+    return nodes.insert(target, updates, contiguous(target.shape).select(ranges))
+
+
+select.derivatives(x=lambda grad, like, ranges: insert(zero(grad, like.layout.shape), grad, ranges=ranges))
+insert.derivatives(
+    target=lambda grad, ranges: insert(grad, zero(grad, tuple(map(len, ranges))), ranges=ranges),
+    updates=lambda grad, ranges: select(grad, ranges=ranges),
+)
+
+
+def zero(like: Tensor, shape: Shape | None = None) -> Tensor:
+    """Zeros as an operand, with no buffer."""
+    return literal(0, like.dtype, like.device, like.shape if shape is None else shape)
+
+
+@Primitive
+def _positions(anywhere: Node, *, length: int) -> Node:
+    return nodes.index(length)
+
+
+def positions(length: int, device: Device) -> Tensor:
+    """0, 1, ..., length − 1 as `int64`. Inside another op's body it takes no buffer."""
+    return _positions(literal(0, int64, device), length=length)

@@ -1,0 +1,55 @@
+"""Matrix products."""
+
+from math import prod
+
+from portanet.compiler import nodes
+from portanet.core.dispatch import Like, Op, Primitive
+from portanet.core.tensor import Operand, Tensor
+from portanet.dtypes import DType
+from portanet.errors import ShapeError
+from portanet.ops.operands import common_shape, require, unify
+from portanet.ops.operation import operation
+from portanet.ops.pointwise import NUMBERS
+from portanet.ops.primitives import broadcast, cast, reshape
+
+_product = Primitive(nodes.matmul).derivatives(
+    a=lambda grad, b, like: _laid_out_like(like, grad, b.mT),
+    b=lambda grad, a, like: _laid_out_like(like, a.mT, grad),
+)
+
+
+def _laid_out_like(operand: Like, left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right`, transposed in memory if the operand is, so that the gradient of W in `x @ W.T` is contiguous."""
+    row_step, column_step = operand.layout.strides[-2:]
+    return _product(right.mT, left.mT).mT if row_step == 1 and column_step > 1 else _product(left, right)
+
+
+@operation(compute="operands")
+def matmul(x1: Operand, x2: Operand, /) -> Tensor:
+    """x1 @ x2: (..., m, k) by (..., k, n) gives (..., m, n), and the leading axes broadcast.
+
+    A vector counts as one row on the left, or one column on the right, and that axis is dropped.
+    """
+    dtype, (a, b) = unify("matmul", x1, x2)
+    require("matmul", dtype, NUMBERS)
+    return _matmul(a, b, dtype=dtype)
+
+
+@Op
+def _matmul(a: Tensor, b: Tensor, *, dtype: DType) -> Tensor:
+    if not (a.ndim and b.ndim):
+        raise ShapeError(f"matmul: the shapes {a.shape} and {b.shape} include a 0-d one; multiply by a number with *")
+    depth, other_depth = a.shape[-1], b.shape[-2 if b.ndim > 1 else 0]
+    if depth != other_depth:
+        raise ShapeError(
+            f"matmul: cannot multiply {a.shape} by {b.shape}, since the first has {depth} columns and the second "
+            f"{other_depth} rows; transpose or reshape one so that they match"
+        )
+    batch = common_shape("matmul", a.shape[:-2], b.shape[:-2])
+    rows, columns = a.shape[-2:-1], b.shape[-1:] if b.ndim > 1 else ()
+    a, b = cast(a, dtype), cast(b, dtype)
+    if b.ndim <= 2:  # one tall product beats a batch of short ones, and its gradient needs no sum over the batch
+        a, b = reshape(a, (prod(a.shape[:-1]), depth)), reshape(b, (depth, prod(columns)))
+    else:
+        a, b = broadcast(a, (*batch, prod(rows), depth)), broadcast(b, (*batch, depth, *columns))
+    return reshape(_product(a, b), (*batch, *rows, *columns))
