@@ -1,4 +1,7 @@
-"""Times rivals side by side. Each runs in a process of its own, so that no one's idle threads spin on another's cores."""
+"""Times rivals side by side.
+
+Each runs in a process of its own, so that no one's idle threads spin on another's cores.
+"""
 
 import multiprocessing
 import os
@@ -16,8 +19,8 @@ import portanet as pn
 # Makes a workload, and checks its result. Calling the workload does the work once and waits for it.
 Setup = Callable[[], Callable[[], Any]]
 
-ROUNDS = 7
-SECONDS_A_ROUND = 0.5
+ROUNDS = 21
+SECONDS_A_ROUND = 0.3
 PAUSE = 0.3  # long enough for the last rival's threads to fall asleep
 
 

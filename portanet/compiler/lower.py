@@ -62,7 +62,8 @@ def lower(group: Group, *, specialize: bool) -> list[Task]:
     elif group.feed is not None:
         spec = _reduce_spec(anchor, kernel.program(group.feed, result=anchor.inputs[0]), body)
     else:
-        spec = _matmul_spec(*map(kernel.operand, anchor.inputs), anchor.inputs[0].shape[-1], body)
+        a, b = anchor.inputs
+        spec = _matmul_spec(kernel.operand(a), kernel.operand(b), a.shape[-1], body)
     reads = [read for read in group.reads() if read.needs_value]
     elsewhere = {read.source.base for read in reads if read.stage is not group.body}
     in_step = dict.fromkeys(read.source.base for read in reads if read.source.base not in elsewhere)

@@ -28,7 +28,10 @@ class Step:
 
 @dataclass(frozen=True)
 class Plan:
-    """Buffers are numbered: the inputs, the fault word, then the rest. Scalars too: those supplied, then `constants`."""
+    """Buffers are numbered: the inputs, the fault word, then the rest.
+
+    Scalars too: those supplied, then `constants`.
+    """
 
     steps: tuple[Step, ...]
     buffer_count: int

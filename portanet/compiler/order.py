@@ -10,8 +10,8 @@ from portanet.compiler.nodes import Node
 def order(groups: Sequence[Group], heirs: Mapping[Node, Node]) -> list[Group]:
     """Run each group when its anchor was asked for, with whatever it needs first.
 
-    Fusion leaves a weight's gradient beside the update, at the end of the step. Going back to the anchor's own time frees
-    the activations that it reads. `heirs` maps a node to the input that it may overwrite, whose readers go first.
+    Fusion leaves a weight's gradient beside the update, at the end of the step. Going back to the anchor's own time
+    frees the activations that it reads. `heirs` maps a node to the input that it may overwrite, whose readers go first.
     """
     group_of = {node: group for group in groups for node in group.nodes()}
     needs: dict[Group, list[Group]] = {}

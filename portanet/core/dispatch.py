@@ -49,8 +49,8 @@ class Op:
     def derivatives(self, **rules: Callable[..., Tensor] | None) -> Op:
         """Give a rule for each operand, by name and in order: its cotangent, or None if it has none.
 
-        A rule asks for what it needs by naming its arguments: `grad` (the result's cotangent), `out` (the result), `like`
-        (its own operand's dtype and layout), any operand, any parameter. Only what a needed rule names is kept.
+        A rule asks for what it needs by naming its arguments: `grad` (the result's cotangent), `out` (the result),
+        `like` (its own operand's dtype and layout), any operand, any parameter. Only what a needed rule names is kept.
         """
         self._operand_names = list(rules)
         self._rules = [rule and (rule, tuple(inspect.signature(rule).parameters)) for rule in rules.values()]

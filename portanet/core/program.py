@@ -20,7 +20,10 @@ from portanet.layout import Layout, contiguous
 
 
 class Program:
-    """A plan with its kernels. It holds no buffer between runs, so programs share the pool and threads share programs."""
+    """A plan with its kernels.
+
+    It holds no buffer between runs, so programs share the pool and threads share programs.
+    """
 
     def __init__(self, plan: Plan, device: Device) -> None:
         profiler.start_if_asked()

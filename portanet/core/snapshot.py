@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Hashable
+from operator import is_
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,7 @@ class _Identity:
 
 def snapshot(value: Any, on_tensor: Callable[[Tensor], Hashable] = _Identity) -> Hashable:
     """Something equal to a later snapshot only if `value` still means the same. 1, 1.0 and True all differ."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind in _PLAIN:
         return kind, value
     if isinstance(value, Tensor):
@@ -44,6 +45,30 @@ def snapshot(value: Any, on_tensor: Callable[[Tensor], Hashable] = _Identity) ->
     return (kind, value) if isinstance(value, Hashable) else _Identity(value)
 
 
-def is_immutable(value: Any) -> bool:
-    """Whether `value` always has the same snapshot, so that finding the same object again is enough."""
-    return not isinstance(value, list | tuple | dict | set) and not dataclasses.is_dataclass(type(value))
+class Guard:
+    """A Python value that steered recorded code, and how to read it again."""
+
+    __slots__ = ("_expected", "_items", "_read", "_value", "label")
+
+    def __init__(self, read: Callable[[], Any], label: str) -> None:
+        self._read = read
+        self.label = label
+        value = read()
+        self._expected = snapshot(value)
+        # Every replay asks every guard, and nearly always finds the very same objects, which needs no snapshot.
+        self._value = value if _is_immutable(value) else object()
+        self._items = list(value) if type(value) is list and all(map(_is_immutable, value)) else None
+
+    def holds(self) -> bool:
+        value, items = self._read(), self._items
+        if value is self._value:
+            return True
+        if items is not None and type(value) is list and len(value) == len(items) and all(map(is_, value, items)):
+            return True
+        return snapshot(value) == self._expected
+
+
+def _is_immutable(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_immutable, value))
+    return not isinstance(value, list | dict | set) and not dataclasses.is_dataclass(type(value))

@@ -50,7 +50,10 @@ class Entry:
 
 
 class Leaf(Entry):
-    """Where gradients end: in `tensor`'s `grad`. Under jit, one with no tensor stands for a tape outside the function."""
+    """Where gradients end: in `tensor`'s `grad`.
+
+    Under jit, one with no tensor stands for a tape outside the function.
+    """
 
     __slots__ = ("tensor",)
 

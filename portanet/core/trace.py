@@ -1,8 +1,8 @@
 """Records ops as a graph, and what the recorded code reads and writes outside itself.
 
-A trace never touches the world. Each outside tensor that it meets gets a *shadow*, a stand-in whose value is an input of
-the graph and which takes the writes. Reads become probes and guards, which tell whether the graph still applies; writes
-are collected at the end, for each replay to make.
+A trace never touches the world. Each outside tensor that it meets gets a *shadow*, a stand-in whose value is an input
+of the graph and which takes the writes. Reads become probes and guards, which tell whether the graph still applies;
+writes are collected at the end, for each replay to make.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from portanet.compiler import compile_graph, nodes
 from portanet.compiler.nodes import Kind, Node
 from portanet.core.program import Program
 from portanet.core.scope import scope
-from portanet.core.snapshot import is_immutable, snapshot
+from portanet.core.snapshot import Guard
 from portanet.core.tape import Leaf, Origin
 from portanet.core.tensor import Tensor
 from portanet.core.values import Literal, Stored, Traced, Value, escaped
@@ -34,20 +34,6 @@ class Probe:
     locate: Locator
     expected: Hashable
     label: str
-
-
-@dataclass(frozen=True, slots=True)
-class Guard:
-    """A Python value that steered the recorded code."""
-
-    read: Callable[[], Any]
-    original: Any
-    expected: Hashable
-    label: str
-
-    def holds(self) -> bool:
-        value = self.read()
-        return value is self.original or snapshot(value) == self.expected
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,8 +63,7 @@ def describe(found: Tensor | None, seen: dict[int, int], number: int) -> Hashabl
     first = seen.setdefault(id(found), number)
     if first != number:
         return first
-    origin = found._origin
-    return found._value.signature(), type(found), None if origin is None else type(origin.entry)
+    return found._value.signature(), id(type(found)), found._origin and isinstance(found._origin.entry, Leaf)
 
 
 class Trace:
@@ -194,8 +179,7 @@ class Trace:
     def watch(self, key: Hashable, read: Callable[[], Any], label: str) -> None:
         """Let the graph apply only while `read()` stays as it is now."""
         if key not in self.guards:
-            value = read()
-            self.guards[key] = Guard(read, value if is_immutable(value) else object(), snapshot(value), label)
+            self.guards[key] = Guard(read, label)
 
     def operand(self, read: Callable[[], Any], dtype: DType, device: Device) -> Traced:
         """A number that each replay reads afresh."""

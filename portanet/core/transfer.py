@@ -1,7 +1,7 @@
 """Moves numbers between the host and a device."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +12,7 @@ from portanet.core.scope import scope
 from portanet.core.tensor import Tensor
 from portanet.core.trace import forbid
 from portanet.core.values import Literal, Stored, Traced, escaped
-from portanet.dtypes import DType, as_dtype
+from portanet.dtypes import DType, as_dtype, float32
 from portanet.engines.device import Device
 from portanet.layout import Shape, contiguous
 
@@ -43,9 +43,11 @@ def download(tensor: Tensor) -> NDArray[Any]:
 
 def as_number(value: Any, dtype: DType) -> np.generic:
     """`value` rounded to `dtype`, in the form that kernels take."""
+    if dtype is float32 and type(value) in (float, int) and abs(value) < 1e38:  # the usual case, and a hot one
+        return np.float32(value)
     with np.errstate(over="ignore"):
-        number: np.generic = np.asarray(value, dtype.numpy).astype(dtype.arithmetic.numpy)[()]
-    return number
+        number: Any = np.asarray(value, dtype.numpy).astype(dtype.arithmetic.numpy)[()]
+    return cast(np.generic, number)
 
 
 def literal(value: Any, dtype: DType, device: Device, shape: Shape = ()) -> Tensor:

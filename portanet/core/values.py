@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 class Stored:
     """Elements in a device buffer.
 
-    Each tensor and each tape entry has a `Stored` of its own, so the storage's count of them says who could see a write.
+    Each tensor and each tape entry has a `Stored` of its own, so the storage's count of them says who could see a
+    write.
     """
 
     __slots__ = ("device", "dtype", "layout", "storage")

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import lru_cache
 from threading import RLock
 
 from portanet.engines.interface import Buffer, ComputeEngine, DeviceInfo
@@ -49,7 +50,9 @@ class BufferPool:
         self._in_use = self._peak = self._held = 0
 
     def take(self, nbytes: int) -> Storage:
-        size = self._size_class(nbytes)
+        size = _size_class(nbytes)
+        if self._info.max_buffer is not None and size > self._info.max_buffer:
+            size = self._largest_buffer(nbytes, self._info.max_buffer)
         with self._lock:
             idle = self._idle[size]
             buffer = idle.pop() if idle else self._allocate(size)
@@ -77,13 +80,7 @@ class BufferPool:
         with self._lock:
             self._peak = self._in_use
 
-    def _size_class(self, nbytes: int) -> int:
-        """Round up by at most an eighth, so that nearby shapes share buffers."""
-        step = max(_SMALLEST, 1 << nbytes.bit_length() >> 4)
-        size = -(-nbytes // step) * step or step
-        limit = self._info.max_buffer
-        if limit is None or size <= limit:
-            return size
+    def _largest_buffer(self, nbytes: int, limit: int) -> int:
         if nbytes > limit:
             raise OutOfMemoryError(
                 f"a buffer of {nbytes:,} bytes is over the limit of {limit:,} for one buffer on {self._info.name}; "
@@ -111,3 +108,10 @@ class BufferPool:
             f"{self._info.name} has no room for {size:,} more bytes, with {self._in_use:,}{total} in use; "
             "use a smaller batch or model, or drop tensors that are no longer needed"
         )
+
+
+@lru_cache(maxsize=1024)
+def _size_class(nbytes: int) -> int:
+    """Round up by at most an eighth, so that nearby shapes share buffers."""
+    step = max(_SMALLEST, 1 << nbytes.bit_length() >> 4)
+    return -(-nbytes // step) * step or step

@@ -25,9 +25,9 @@ _MODES = ("pn.no_grad", "the default engine", "the precision", "the enclosing mo
 def jit(fn: Callable[P, R]) -> Callable[P, R]:
     """`fn`, traced once for each kind of call and then replayed as fused kernels.
 
-    The result is `fn`'s, within rounding, and is differentiable. Tensors that `fn` reads or writes are found and followed,
-    as are optimizers' hyperparameters and modules' attributes. Any other Python value from outside is fixed at the first
-    call. docs/jit.md has the rules.
+    The result is `fn`'s, within rounding, and is differentiable. Tensors that `fn` reads or writes are found and
+    followed, as are optimizers' hyperparameters and modules' attributes. Any other Python value from outside is fixed
+    at the first call. docs/jit.md has the rules.
     """
     if not callable(fn):
         raise DTypeError(f"jit: expected a function or a module, not {type(fn).__name__}")

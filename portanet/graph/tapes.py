@@ -1,7 +1,8 @@
 """Makes a compiled function's results differentiable.
 
-The tape that the trace left is kept as a pattern, and the values on it become extra outputs of the program. A replay puts
-one entry on the real tape. Its pullback rebuilds the pattern around that replay's values and walks it, under jit too.
+The tape that the trace left is kept as a pattern, and the values on it become extra outputs of the program. A replay
+puts one entry on the real tape. Its pullback rebuilds the pattern around that replay's values and walks it, under jit
+too.
 """
 
 from collections.abc import Callable, Mapping, Sequence

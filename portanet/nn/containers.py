@@ -8,7 +8,10 @@ from portanet.nn.module import Module
 
 
 class Sequential(Module):
-    """Calls its modules in turn, each on the last one's result. They are named 0, 1, ..., or by the keys of one dict."""
+    """Calls its modules in turn, each on the last one's result.
+
+    They are named 0, 1, ..., or by the keys of one dict.
+    """
 
     def __init__(self, *modules: Module | Mapping[str, Module]) -> None:
         is_named = len(modules) == 1 and isinstance(modules[0], Mapping)

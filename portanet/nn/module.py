@@ -26,10 +26,11 @@ class Module(Watched):
 
     training: bool
     _precision: Precision
+    _members: tuple[tuple[str, Any], ...]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         self = super().__new__(cls)
-        vars(self).update(training=True, _precision=scope.precision or DEFAULT)
+        vars(self).update(training=True, _members=(), _precision=scope.precision or DEFAULT)
         return self
 
     def __init__(self) -> None:
@@ -58,19 +59,21 @@ class Module(Watched):
 
     # The tree
 
-    def _members(self) -> list[tuple[str, Any]]:
-        """Submodules and parameters, in the order that they were set."""
-        attributes = vars(self)
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        self._find_members()
 
-        def members() -> list[tuple[str, Any]]:
-            return [(name, value) for name, value in attributes.items() if isinstance(value, Module | Parameter)]
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name)
+        self._find_members()
 
-        if scope.trace is not None:
-            scope.trace.watch((id(self), members.__name__), members, f"the members of {type(self).__name__}")
-        return members()
+    def _find_members(self) -> None:
+        """Keep them listed in one attribute, so that jit notices a change without searching on every call."""
+        members = tuple([item for item in vars(self).items() if isinstance(item[1], Module | Parameter)])
+        vars(self)["_members"] = members
 
     def _submodules(self) -> list[tuple[str, "Module"]]:
-        return [(name, member) for name, member in self._members() if isinstance(member, Module)]
+        return [(name, member) for name, member in self._members if isinstance(member, Module)]
 
     def _walk(self, prefix: str = "") -> Iterator[tuple[str, "Module"]]:
         """Every module under every path to it."""
@@ -79,7 +82,7 @@ class Module(Watched):
             yield from child._walk(_joined(prefix, name))
 
     def _own_parameters(self) -> list[tuple[str, Parameter]]:
-        return [(name, member) for name, member in self._members() if isinstance(member, Parameter)]
+        return [(name, member) for name, member in self._members if isinstance(member, Parameter)]
 
     def _own_buffers(self, *, saved_only: bool = False) -> list[tuple[str, Tensor]]:
         buffers = [

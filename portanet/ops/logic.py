@@ -12,11 +12,7 @@ from portanet.ops.primitives import broadcast, cast
 _equal, _not_equal = scalar_op("equal", bool_), scalar_op("not_equal", bool_)
 _less, _less_equal = scalar_op("less", bool_), scalar_op("less_equal", bool_)
 _and, _or, _xor, _not = (scalar_op(name) for name in ("and", "or", "xor", "not"))
-_where = scalar_op("where").derivatives(
-    condition=None,
-    x=lambda grad, condition: where(condition, grad, 0),
-    y=lambda grad, condition: where(condition, 0, grad),
-)
+_where = scalar_op("where")
 
 
 @operation()
@@ -92,3 +88,10 @@ def where(condition: Tensor, x1: Operand, x2: Operand, /) -> Tensor:
 def _choose(condition: Tensor, x: Tensor, y: Tensor, *, dtype: DType) -> Tensor:
     shape = common_shape("where", condition.shape, x.shape, y.shape)
     return _where(*[broadcast(each, shape) for each in (cast(condition, bool_), cast(x, dtype), cast(y, dtype))])
+
+
+_where.derivatives(
+    condition=None,
+    x=lambda grad, condition: where(condition, grad, 0),
+    y=lambda grad, condition: where(condition, 0, grad),
+)

@@ -9,14 +9,14 @@ from portanet.ops.primitives import zero
 
 _sqrt = scalar_op("sqrt").derivatives(x=lambda grad, out: grad / (2 * out))
 _exp = scalar_op("exp").derivatives(x=lambda grad, out: grad * out)
-_expm1 = scalar_op("expm1").derivatives(x=lambda grad, x: grad * exp(x))
+_expm1 = scalar_op("expm1").derivatives(x=lambda grad, x: grad * _exp(x))
 _log = scalar_op("log").derivatives(x=lambda grad, x: grad / x)
 _log1p = scalar_op("log1p").derivatives(x=lambda grad, x: grad / (1 + x))
 _tanh = scalar_op("tanh").derivatives(x=lambda grad, out: grad * (1 - out * out))
 _float_pow = scalar_op("pow").derivatives(
     # At a zero exponent or base the power is flat, though the formula would give 0 · ∞.
     x=lambda grad, x, y: grad * y * where((y == 0) & (x == 0), 1, x) ** (y - 1),
-    y=lambda grad, x, y, out: grad * out * log(where((x == 0) & (y >= 0), 1, x)),
+    y=lambda grad, x, y, out: grad * out * _log(where((x == 0) & (y >= 0), 1, x)),
 )
 _square = Op(lambda x: x * x, "square").derivatives(x=lambda grad, x: grad * (2 * x))
 _cube = Op(lambda x: x * x * x, "cube").derivatives(x=lambda grad, x: grad * (3 * _square(x)))

@@ -116,5 +116,8 @@ def argmax(x: Tensor, /, *, axis: int | None = None, keepdims: bool = False) -> 
 
 @operation()
 def argmin(x: Tensor, /, *, axis: int | None = None, keepdims: bool = False) -> Tensor:
-    """The `int64` position of the first smallest element, or of the first NaN. With no axis, in the flattened tensor."""
+    """The `int64` position of the first smallest element, or of the first NaN.
+
+    With no axis, in the flattened tensor.
+    """
     return _arg_extreme("argmin", smallest, x, axis, keepdims)

@@ -14,10 +14,12 @@ class ParameterGroup(dict[str, Any]):
     """
 
     def __getitem__(self, name: str) -> Any:
-        return self.decide(name, lambda group: dict.__getitem__(group, name))
+        if scope.trace is None:
+            return super().__getitem__(name)
+        return self.decide(name, lambda group: group[name])
 
     def get(self, name: str, default: Any = None) -> Any:
-        return self[name] if name in self else default
+        return self.decide(name, lambda group: dict.get(group, name)) if name in self else default
 
     def __setitem__(self, name: str, value: Any) -> None:
         forbid(f"setting an optimizer's {name}", "change it, or step the scheduler, outside the function")

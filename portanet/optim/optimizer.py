@@ -100,7 +100,10 @@ class Optimizer:
         }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Continue from a `state_dict`, whose tensors move to their parameters' devices. On any error nothing changes."""
+        """Continue from a `state_dict`, whose tensors move to their parameters' devices.
+
+        On any error nothing changes.
+        """
         forbid("loading an optimizer's state", "load it before the call")
         sizes, saved_sizes = (
             [len(each["params"]) for each in groups] for groups in (self.param_groups, state_dict["param_groups"])

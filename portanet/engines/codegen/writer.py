@@ -44,15 +44,19 @@ class KernelWriter:
     """A specialized kernel has its sizes and strides as literals. Otherwise they are parameters, and its source serves
     many shapes.
 
-    Once the body is written, `pointers` and `scalars` hold its parameters by slot, and `sizes` by name.
+    Once the body is written, `pointers` and `scalars` hold its parameters by slot, and `sizes` by name. With `hoist`,
+    an operand that is the same at every point is read once, by a statement in `hoisted`, to go before any loop: a
+    compiler cannot do that itself, as it must assume that any store might change the operand.
     """
 
-    def __init__(self, dialect: Dialect, *, specialize: bool) -> None:
+    def __init__(self, dialect: Dialect, *, specialize: bool, hoist: bool) -> None:
         self.specialize = specialize
         self.pointers: dict[int, Pointer] = {}
         self.scalars: dict[int, tuple[str, DType]] = {}
         self.sizes: dict[str, int] = {}
+        self.hoisted: dict[str, str] = {}
         self._dialect = dialect
+        self._hoist = hoist
 
     def dialect(self, lanes: int = 1) -> Dialect:
         return replace(self._dialect, lanes=lanes)
@@ -95,6 +99,8 @@ class KernelWriter:
                     lines += self.store(operand, point, registers[source])
                     registers.append(registers[source])
                     continue
+                case Load(operand) if self._hoist and not any(operand.strides):
+                    value = dialect.splat(self._read_once(operand), instruction.dtype)
                 case Load(operand):
                     value = self.load(operand, point)
                 case Scalar(dtype, slot):
@@ -117,6 +123,12 @@ class KernelWriter:
             lines.append(f"const {dialect.type(instruction.dtype.arithmetic)} {name} = {value};")
             registers.append(name)
         return lines, registers[-1]
+
+    def _read_once(self, operand: Operand) -> str:
+        name = f"uniform{operand.slot}"
+        value = self.load(replace(operand, strides=(0,)), Point(["0"]))
+        self.hoisted[name] = f"const {self.dialect().type(operand.dtype.arithmetic)} {name} = {value};"
+        return name
 
     def _pointer(self, slot: int, role: str, dtype: DType, *, is_written: bool) -> str:
         known = self.pointers.get(slot, Pointer("workspace" if slot == WORKSPACE else f"{role}{slot}", dtype, False))

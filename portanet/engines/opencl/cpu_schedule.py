@@ -5,6 +5,7 @@ from math import prod
 from typing import NamedTuple
 
 from portanet.engines.codegen import KernelWriter, Point, fill, walk
+from portanet.engines.opencl.dialect import OpenCLDialect
 from portanet.engines.opencl.matmul import StridedProduct
 from portanet.engines.opencl.schedule import (
     Body,
@@ -13,12 +14,14 @@ from portanet.engines.opencl.schedule import (
     run_reduce_epilogue,
     terms_adjoin,
 )
-from portanet.engines.opencl.source import KernelSource, constants, finish_kernel, new_writer, template
+from portanet.engines.opencl.source import KernelSource, constants, finish_kernel, template
 from portanet.engines.specs import KernelSpec, MatmulSpec, ReduceSpec
 from portanet.layout import Shape
 
 _ELEMENTS_WORTH_A_THREAD = 16384
 _PRODUCTS_WORTH_A_THREAD = 1 << 18
+_PACKING_COST = 12  # packing one number takes about as long as this many multiply-adds
+_MOST_SCRATCH_BYTES = 256 << 10  # what stays in an L2 cache beside the operands
 _SHARES_PER_CORE = 4  # so that one slow core does not hold up the rest
 _TERMS_PER_LANE = 1024  # a longer running sum loses too many digits
 
@@ -26,12 +29,12 @@ _TERMS_PER_LANE = 1024  # a longer running sum loses too many digits
 _REGISTER_TILES = {16: (4, 3), 32: (6, 2), 64: (8, 2)}
 
 
-class _Blocking(NamedTuple):
-    """The largest block that a work-item's local memory holds."""
+class _Block(NamedTuple):
+    """One work-item's part of a matrix product, and the depth that it packs at a time."""
 
     rows: int
     columns: int
-    slab: int
+    depth: int
 
 
 @dataclass(frozen=True)
@@ -40,8 +43,11 @@ class CpuSchedule(Schedule):
     def _lanes(self) -> int:
         return self.vector_bytes // 4
 
+    def writer(self, spec: KernelSpec) -> KernelWriter:
+        return KernelWriter(OpenCLDialect(), specialize=spec.specialize, hoist=True)
+
     def for_each(self, spec: KernelSpec, shape: Shape, body: Body, *, vectorize: bool, cost: int = 1) -> KernelSource:
-        writer = new_writer(specialize=spec.specialize)
+        writer = self.writer(spec)
         lanes = self._lanes if vectorize else 1
         lines, shares = self._share_out(writer, shape, cost, lanes, body)
         return _finish(spec, writer, lines, shares)
@@ -90,8 +96,10 @@ class CpuSchedule(Schedule):
         product = StridedProduct(spec, writer)
         lanes = self.vector_bytes // product.sum_dtype.itemsize
         tile_rows, tile_vectors = _REGISTER_TILES[self.vector_bytes]
-        most = self._blocking(tile_rows, tile_vectors * lanes, product.sum_dtype.itemsize)
-        block_rows, block_columns = self._block(product, most, tile_rows, tile_vectors * lanes)
+        room = min(self.local_memory, _MOST_SCRATCH_BYTES) // product.sum_dtype.itemsize
+        most_depth = 256 if room >= 1 << 15 else 64
+        scratch = room - most_depth * _round_up(tile_rows, lanes)
+        block = self._block(product, _Block(tile_rows, tile_vectors * lanes, lanes), most_depth, scratch)
 
         def finish_columns(coordinates: list[str], width: int) -> list[str]:
             place = f"finished + ({coordinates[0]} - left)"
@@ -107,23 +115,22 @@ class CpuSchedule(Schedule):
                 LANES=lanes,
                 TILE_ROWS=tile_rows,
                 TILE_VECTORS=tile_vectors,
-                MOST_ROWS=most.rows,
-                MOST_COLUMNS=most.columns,
-                SLAB=most.slab,
+                MOST_DEPTH=most_depth,
+                SCRATCH=scratch,
                 A_RUNS_DEEP=product.a_runs_deep,
                 B_RUNS_DEEP=product.b_runs_deep,
             ),
             load_a_run=product.load_a(lanes),
             load_b_run=product.load_b(lanes),
-            block_rows=writer.size("block_rows", block_rows),
-            block_columns=writer.size("block_columns", block_columns),
+            block_rows=writer.size("block_rows", block.rows),
+            block_columns=writer.size("block_columns", block.columns),
+            block_depth=writer.size("block_depth", block.depth),
             multiply_add=product.multiply_add("a", "b[j]", "tile[i][j]"),
             epilogue=walk(
                 writer, (product.columns,), ("left", "left + width"), "column", epilogue_lanes, finish_columns
             ),
         )
-        blocks = prod(product.batch) * -(-product.rows // block_rows) * -(-product.columns // block_columns)
-        return _finish(spec, writer, text.splitlines(), blocks)
+        return _finish(spec, writer, text.splitlines(), _count(product, block))
 
     def _share_out(
         self, writer: KernelWriter, shape: Shape, cost: int, lanes: int, body: Body
@@ -140,32 +147,34 @@ class CpuSchedule(Schedule):
         loop = walk(writer, shape, ("begin", "end"), "i", lanes, lambda at, width: body(writer, Point(at, width)))
         return bounds + loop, -(-size // share)
 
-    def _blocking(self, tile_rows: int, tile_columns: int, itemsize: int) -> _Blocking:
-        """Half of the local memory goes to B's panels, and what A's tile leaves of the rest to the sums."""
-        room = min(self.local_memory, 256 << 10) // itemsize
-        slab = 256 if room >= 1 << 15 else 64
-        columns = room // 2 // slab // tile_columns * tile_columns
-        rows = (room - slab * (columns + 16)) // columns // tile_rows * tile_rows
-        return _Blocking(rows, columns, slab)
-
-    def _block(self, product: StridedProduct, most: _Blocking, tile_rows: int, tile_columns: int) -> tuple[int, int]:
+    def _block(self, product: StridedProduct, tile: _Block, most_depth: int, scratch: int) -> _Block:
         """The block that finishes soonest, counting idle cores, padding, and operands packed more than once."""
         work = prod(product.batch) * product.rows * product.columns * product.depth
         cores = min(self.compute_units, max(1, work // _PRODUCTS_WORTH_A_THREAD))
 
-        def lengths(total: int, longest: int, tile: int) -> set[int]:
-            fewest = -(-total // longest)
-            return {_round_up(-(-total // count), tile) for count in range(fewest, fewest + cores + 1)}
+        def even_parts(total: int, longest: int, unit: int) -> list[int]:
+            fewest = -(-total // (longest // unit * unit))
+            return [_round_up(-(-total // count), unit) for count in range(fewest, fewest + cores + 1)]
 
-        def time(block: tuple[int, int]) -> int:
-            rows, columns = block
-            count = prod(product.batch) * -(-product.rows // rows) * -(-product.columns // columns)
-            packing = 12 * (rows + columns)  # packing one number takes about as long as a dozen multiply-adds
-            return -(-count // cores) * (rows * columns + packing)
+        def time(block: _Block) -> int:
+            packing = _PACKING_COST * (block.rows + block.columns)
+            return -(-_count(product, block) // cores) * (block.rows * block.columns + packing)
 
-        heights = lengths(product.rows, most.rows, tile_rows)
-        widths = lengths(product.columns, most.columns, tile_columns)
-        return min(sorted((rows, columns) for rows in heights for columns in widths), key=time)
+        # Scratch holds B's panels and the sums: the whole block's between slabs, or with one slab, a tile's rows.
+        depth = even_parts(product.depth, most_depth, tile.depth)[0]
+        is_one_slab = depth >= product.depth
+        candidates = [
+            _Block(rows, columns, depth)
+            for rows in even_parts(product.rows, product.rows + tile.rows if is_one_slab else most_depth, tile.rows)
+            for columns in even_parts(
+                product.columns, scratch // (depth + (tile.rows if is_one_slab else rows)), tile.columns
+            )
+        ]
+        return min(candidates, key=time)
+
+
+def _count(product: StridedProduct, block: _Block) -> int:
+    return prod(product.batch) * -(-product.rows // block.rows) * -(-product.columns // block.columns)
 
 
 def _finish(spec: KernelSpec, writer: KernelWriter, body: list[str], shares: int, parts: int = 1) -> KernelSource:

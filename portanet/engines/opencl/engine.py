@@ -13,7 +13,7 @@ from portanet import settings
 from portanet.engines.interface import Buffer, ComputeEngine, DeviceInfo, Kernel, Region
 from portanet.engines.opencl.cpu_schedule import CpuSchedule
 from portanet.engines.opencl.gpu_schedule import GpuSchedule
-from portanet.engines.opencl.runtime import BuiltKernel, Runtime
+from portanet.engines.opencl.runtime import Runtime
 from portanet.engines.opencl.schedule import Schedule
 from portanet.engines.opencl.source import KernelSource
 from portanet.engines.specs import KernelSpec
@@ -73,9 +73,9 @@ class OpenCLEngine(ComputeEngine):
         for spec, (sources, workspace) in zip(specs, written, strict=True):
             passes = [(next(built), source) for source in sources]
             # A kernel that uses many registers runs in smaller groups than its device does, which only building tells.
-            limits = [kernel.max_group_size for kernel, source in passes if kernel.max_group_size < source.group_size]
-            if limits:
-                kernels += self._compile([spec], replace(schedule, max_group_size=min(limits)))
+            limit = min(self._runtime.max_group_size(kernel) for kernel, _ in passes)
+            if any(source.group_size > limit for source in sources):
+                kernels += self._compile([spec], replace(schedule, max_group_size=limit))
             else:
                 kernels.append(self._kernel(spec.name, passes, workspace))
         return kernels
@@ -86,7 +86,7 @@ class OpenCLEngine(ComputeEngine):
             return schedule.kernels(replace(spec, specialize=True))
         return sources, workspace
 
-    def _kernel(self, name: str, passes: list[tuple[BuiltKernel, KernelSource]], workspace: int) -> Kernel:
+    def _kernel(self, name: str, passes: list[tuple[cl.Kernel, KernelSource]], workspace: int) -> Kernel:
         enqueue = self._runtime.launch
 
         def launch(regions: Sequence[Region], scalars: Sequence[np.generic]) -> None:

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from math import isqrt, prod
 
 from portanet.engines.codegen import KernelWriter, Point, fill, unravel
+from portanet.engines.opencl.dialect import OpenCLDialect
 from portanet.engines.opencl.matmul import StridedProduct
 from portanet.engines.opencl.schedule import Body, Schedule, run_reduce_epilogue, terms_adjoin
-from portanet.engines.opencl.source import KernelSource, constants, finish_kernel, new_writer, template
+from portanet.engines.opencl.source import KernelSource, constants, finish_kernel, template
 from portanet.engines.scalar import ScalarProgram
 from portanet.engines.specs import GatherSpec, KernelSpec, MapSpec, MatmulSpec, ReduceSpec, ScatterSpec
 from portanet.layout import Shape, Strides, reach
@@ -24,8 +25,11 @@ class GpuSchedule(Schedule):
     def _group_size(self) -> int:
         return _power_of_two_below(min(_GROUP_SIZE, self.max_group_size))
 
+    def writer(self, spec: KernelSpec) -> KernelWriter:
+        return KernelWriter(OpenCLDialect(), specialize=spec.specialize, hoist=False)
+
     def for_each(self, spec: KernelSpec, shape: Shape, body: Body, *, vectorize: bool, cost: int = 1) -> KernelSource:
-        writer = new_writer(specialize=spec.specialize)
+        writer = self.writer(spec)
         locate, coordinates = unravel(writer, "at", shape, "i")
         lines = [
             "const index_t at = get_global_id(0);",

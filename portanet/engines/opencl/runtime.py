@@ -1,12 +1,12 @@
 """One device's context and queue: builds programs, launches kernels and moves bytes."""
 
 import os
-import struct
 import sys
 import threading
 import warnings
 from collections import deque
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pyopencl as cl
@@ -22,19 +22,6 @@ from portanet.lru import LruCache
 _LAUNCHES_BETWEEN_WAITS = 512
 _LARGEST_QUEUED_UPLOAD = 1 << 20
 _MOST_QUEUED_UPLOADS = 32
-_pack_long = struct.Struct("=q").pack
-
-
-class BuiltKernel:
-    """A kernel object, and the numbers last given to it: most launches repeat them, and setting one is a driver call."""
-
-    __slots__ = ("handle", "max_group_size", "offsets", "sizes")
-
-    def __init__(self, handle: cl.Kernel, device: cl.Device) -> None:
-        self.handle = handle
-        self.max_group_size: int = handle.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device)
-        self.offsets: dict[int, int] = {}
-        self.sizes: tuple[int, ...] = ()
 
 
 class Runtime:
@@ -47,51 +34,39 @@ class Runtime:
         self._options = ["-cl-std=CL1.2", "-w", *(["-cl-fp32-correctly-rounded-divide-sqrt"] if exact else [])]
         identity = [device.platform.version, device.name, device.version, device.driver_version, *self._options]
         self._binaries = DiskCache("opencl", "\n".join(identity))
-        self._built: LruCache[str, BuiltKernel] = LruCache(4096)
+        self._built: LruCache[str, cl.Kernel] = LruCache(4096)
         self._lock = threading.Lock()  # a kernel's arguments are shared between threads
         self._launches = 0
         self._milestone: cl.Event | None = None
         self._uploads: deque[cl.Event] = deque(maxlen=_MOST_QUEUED_UPLOADS)  # dropping an upload's event waits for it
         self._process = os.getpid()
 
-    def build(self, sources: Sequence[KernelSource]) -> list[BuiltKernel]:
+    def build(self, sources: Sequence[KernelSource]) -> list[cl.Kernel]:
         """Build, as one program, those of the kernels that are new."""
         self.check_process()
         known = {source.name: self._built.get(source.name) for source in sources}
         built = {name: kernel for name, kernel in known.items() if kernel is not None}
         if missing := {source.name: source for source in sources if source.name not in built}:
             program = self._program(program_text(missing.values()))
-            for name in missing:
-                built[name] = self._built.put(name, BuiltKernel(cl.Kernel(program, name), self._device))
+            for name, source in missing.items():
+                built[name] = cl.Kernel(program, name)
+                built[name].set_arg_types(source.argument_types)  # or pyopencl guesses, at 20 µs a number
+                self._built.put(name, built[name])
         return [built[source.name] for source in sources]
 
+    def max_group_size(self, kernel: cl.Kernel) -> int:
+        return int(kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self._device))
+
     def launch(
-        self, kernel: BuiltKernel, source: KernelSource, regions: Sequence[Region], scalars: Sequence[np.generic]
+        self, kernel: cl.Kernel, source: KernelSource, regions: Sequence[Region], scalars: Sequence[np.generic]
     ) -> None:
         self.check_process()
-        set_argument, offsets = kernel.handle.set_arg, kernel.offsets
+        arguments: list[Any] = [part for slot in source.regions for part in regions[slot]]
+        arguments += [scalars[slot] for slot in source.scalars]
         with self._lock:
-            position = 0
-            for slot in source.regions:
-                buffer, offset = regions[slot]
-                set_argument(position, buffer)
-                if offsets.get(position) != offset:
-                    set_argument(position + 1, _pack_long(offset))
-                    offsets[position] = offset
-                position += 2
-            for slot in source.scalars:
-                set_argument(position, scalars[slot].tobytes())
-                position += 1
-            if kernel.sizes != source.sizes:
-                kernel.sizes = ()
-                for size in source.sizes:
-                    set_argument(position, _pack_long(size))
-                    position += 1
-                kernel.sizes = source.sizes
+            kernel.set_args(*arguments, *source.sizes)
             try:
-                event = cl.enqueue_nd_range_kernel(
-                    self.queue, kernel.handle, source.global_size, (source.group_size, 1)
-                )
+                event = cl.enqueue_nd_range_kernel(self.queue, kernel, source.global_size, (source.group_size, 1))
             except cl.Error as error:
                 raise self._failure(f"launching {source.name}", error) from error
             self._launches += 1
@@ -138,11 +113,14 @@ class Runtime:
         with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):  # some drivers report every success
             if binary := self._binaries.get(text):
                 try:
-                    return cl.Program(self.context, [self._device], [binary]).build(self._options)
+                    program = cl.Program(self.context, [self._device], [binary])
+                    program.build(self._options)
+                    return program
                 except cl.Error:
                     pass  # the driver no longer takes it
             try:
-                program = cl.Program(self.context, text).build(self._options, cache_dir=False)
+                program = cl.Program(self.context, text)
+                program.build(self._options, cache_dir=False)  # type: ignore[arg-type]  # pyopencl need keep no second copy
             except cl.Error as error:
                 raise self._failure("building a kernel", error) from error
         self._binaries.put(text, program.get_info(cl.program_info.BINARIES)[0])

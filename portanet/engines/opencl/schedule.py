@@ -9,7 +9,7 @@ from typing import TypeAlias
 from portanet.dtypes import DType, integer_type
 from portanet.engines.codegen import KernelWriter, Point, block
 from portanet.engines.codegen.writer import WORKSPACE
-from portanet.engines.opencl.source import KernelSource, new_writer
+from portanet.engines.opencl.source import KernelSource
 from portanet.engines.scalar import Accumulator, Check, Load, Operand, ScalarProgram, Store
 from portanet.engines.specs import GatherSpec, KernelSpec, MapSpec, MatmulSpec, ReduceSpec, ScatterSpec
 from portanet.errors import EngineError
@@ -35,12 +35,15 @@ class Schedule(ABC):
             case ReduceSpec():
                 return self._reduce_in_passes(spec)
             case MatmulSpec():
-                return [self.matmul(spec, new_writer(specialize=spec.specialize))], 0
+                return [self.matmul(spec, self.writer(spec))], 0
             case GatherSpec():
                 return [self._gather(spec)], 0
             case ScatterSpec():
                 return [self._scatter(spec)], 0
         raise EngineError(f"the opencl engine has no kernel for {type(spec).__name__}")
+
+    @abstractmethod
+    def writer(self, spec: KernelSpec) -> KernelWriter: ...
 
     @abstractmethod
     def for_each(self, spec: KernelSpec, shape: Shape, body: Body, *, vectorize: bool, cost: int = 1) -> KernelSource:
@@ -69,12 +72,12 @@ class Schedule(ABC):
         span = self.reduction_span(spec)
         parts = -(-terms // span)
         if parts == 1:
-            return [self.reduce(spec, new_writer(specialize=spec.specialize), terms)], 0
+            return [self.reduce(spec, self.writer(spec), terms)], 0
         partials = Operand(WORKSPACE, spec.dtype, contiguous((*kept, parts)).strides)
         first = replace(spec, epilogue=ScalarProgram(kept, (Accumulator(spec.dtype), Store(partials, 0))))
         second = replace(spec, terms=ScalarProgram((*kept, parts), (Load(partials),)))
         passes = [(first, span), (second, parts)]
-        kernels = [self.reduce(each, new_writer(specialize=spec.specialize), length) for each, length in passes]
+        kernels = [self.reduce(each, self.writer(spec), length) for each, length in passes]
         return kernels, prod(kept) * parts * spec.dtype.itemsize
 
     def _gather(self, spec: GatherSpec) -> KernelSource:

@@ -6,9 +6,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
+from typing import Any
 
+import numpy as np
+
+from portanet.dtypes import bool_
 from portanet.engines.codegen import KernelWriter, block, fill
-from portanet.engines.opencl.dialect import OpenCLDialect, storage_type
+from portanet.engines.opencl.dialect import storage_type
 
 _HALF_HELPER = re.compile(r"\b(?:from_bfloat|to_bfloat|round_to_half)(\d*)\(")
 
@@ -22,12 +26,13 @@ class KernelSource:
     regions: tuple[int, ...]
     scalars: tuple[int, ...]
     sizes: tuple[int, ...]
+    argument_types: tuple[Any, ...]
     global_size: tuple[int, int]
     group_size: int
 
     @property
     def argument_bytes(self) -> int:
-        return 8 * (2 * len(self.regions) + len(self.scalars) + len(self.sizes))
+        return 8 * len(self.argument_types)
 
 
 @cache
@@ -57,6 +62,7 @@ def finish_kernel(
         f"typedef {index_type} index_t;",
         *(f"const index_t {size} = {size}_given;" for size in writer.sizes),
         *(f"{pointer.name} += {pointer.name}_offset;" for pointer in pointers),
+        *writer.hoisted.values(),
     ]
     definition = "\n".join(block("(\n    " + ",\n    ".join(parameters) + "\n)", [*preamble, "", *body]))
     name += "_" + hashlib.sha256(f"{group_size}{definition}".encode()).hexdigest()[:10]
@@ -66,6 +72,11 @@ def finish_kernel(
         regions=tuple(writer.pointers),
         scalars=tuple(writer.scalars),
         sizes=tuple(writer.sizes.values()),
+        argument_types=(
+            *(None, np.int64) * len(pointers),
+            *(np.uint8 if dtype is bool_ else dtype.numpy for _, dtype in writer.scalars.values()),
+            *(np.int64,) * len(writer.sizes),
+        ),
         global_size=(groups[0] * group_size, groups[1]),
         group_size=group_size,
     )
@@ -81,7 +92,3 @@ def program_text(kernels: Iterable[KernelSource]) -> str:
         parts.append(template("fault"))
     parts += [fill(template("half"), n=lanes) for lanes in sorted(set(_HALF_HELPER.findall(text)))]
     return "\n".join([*parts, text])
-
-
-def new_writer(*, specialize: bool) -> KernelWriter:
-    return KernelWriter(OpenCLDialect(), specialize=specialize)

@@ -17,13 +17,14 @@ enum {
     $constants
     TILE_COLUMNS = TILE_VECTORS * LANES,
     PADDED_ROWS = (TILE_ROWS + LANES - 1) / LANES * LANES,
-    A_ROW_STEP = A_RUNS_DEEP ? SLAB : 1,
+    A_ROW_STEP = A_RUNS_DEEP ? MOST_DEPTH : 1,
     A_DEPTH_STEP = A_RUNS_DEEP ? 1 : PADDED_ROWS,
 };
 // On a CPU, local memory is scratch space of the thread's own, and the device says how much there is.
-__local number a_tile[PADDED_ROWS * SLAB] __attribute__((aligned(64)));
-__local number panels[MOST_COLUMNS / TILE_COLUMNS][SLAB][TILE_COLUMNS] __attribute__((aligned(64)));
-__local number sums[MOST_ROWS][MOST_COLUMNS] __attribute__((aligned(64)));
+__local number a_tile[PADDED_ROWS * MOST_DEPTH] __attribute__((aligned(64)));
+__local number scratch[SCRATCH] __attribute__((aligned(64)));
+#define PANEL(k, c) (scratch + ((c) / TILE_COLUMNS * $block_depth + (k)) * TILE_COLUMNS + (c) % TILE_COLUMNS)
+#define SUMS(r) (scratch + ($block_depth + (r)) * $block_columns)
 
 const index_t rows = $rows, columns = $columns, depth = $depth;
 const index_t row_blocks = (rows + $block_rows - 1) / $block_rows;
@@ -37,8 +38,8 @@ const int height = min(rows - top, (index_t)$block_rows);
 const int width = min(columns - left, (index_t)$block_columns);
 const int padded_width = (width + TILE_COLUMNS - 1) / TILE_COLUMNS * TILE_COLUMNS;
 
-for (index_t front = 0; front < depth; front += SLAB) {
-    const int slab = min(depth - front, (index_t)SLAB);
+for (index_t front = 0; front < depth; front += $block_depth) {
+    const int slab = min(depth - front, (index_t)$block_depth);
 
     // Pack B: whole vectors first, then what is left of the slab one number at a time.
     const int vector_depth = B_RUNS_DEEP ? slab / LANES * LANES : slab;
@@ -61,17 +62,17 @@ for (index_t front = 0; front < depth; front += SLAB) {
                     for (int i = 0; i < LANES; i++) square[i] = dealt[i];
                 }
                 #pragma unroll
-                for (int i = 0; i < LANES; i++) vstore$n(square[i], 0, &panels[c / TILE_COLUMNS][k + i][c % TILE_COLUMNS]);
+                for (int i = 0; i < LANES; i++) vstore$n(square[i], 0, PANEL(k + i, c));
             }
         }
     } else {
         for (int k = 0; k < vector_depth; k++)
             for (int c = 0; c < vector_width; c += LANES)
-                vstore$n(B_RUN(front + k, left + c), 0, &panels[c / TILE_COLUMNS][k][c % TILE_COLUMNS]);
+                vstore$n(B_RUN(front + k, left + c), 0, PANEL(k, c));
     }
     for (int k = B_RUNS_DEEP ? vector_depth : 0; k < slab; k++)
         for (int c = B_RUNS_DEEP ? 0 : vector_width; c < padded_width; c++)
-            panels[c / TILE_COLUMNS][k][c % TILE_COLUMNS] = B(front + k, min(left + c, columns - 1));
+            *PANEL(k, c) = B(front + k, min(left + c, columns - 1));
 
     for (int r = 0; r < height; r += TILE_ROWS) {
         // Pack A, keeping its fast axis fast.
@@ -80,7 +81,7 @@ for (index_t front = 0; front < depth; front += SLAB) {
             for (; packed + LANES <= slab; packed += LANES) {
                 #pragma unroll
                 for (int i = 0; i < TILE_ROWS; i++)
-                    vstore$n(A_RUN(min(top + r + i, rows - 1), front + packed), 0, &a_tile[i * SLAB + packed]);
+                    vstore$n(A_RUN(min(top + r + i, rows - 1), front + packed), 0, &a_tile[i * A_ROW_STEP + packed]);
             }
         } else if (top + r + PADDED_ROWS <= rows) {
             for (; packed < slab; packed++) {
@@ -93,8 +94,9 @@ for (index_t front = 0; front < depth; front += SLAB) {
             for (int i = 0; i < TILE_ROWS; i++)
                 a_tile[i * A_ROW_STEP + packed * A_DEPTH_STEP] = A(min(top + r + i, rows - 1), front + packed);
 
-        const int sums_row = depth > SLAB ? r : 0;  // with one slab, no sums need outlive their rows
+        const int sums_row = depth > $block_depth ? r : 0;  // with one slab, no sums need outlive their rows
         for (int c = 0; c < width; c += TILE_COLUMNS) {
+            __local const number *panel = PANEL(0, c);
             vector tile[TILE_ROWS][TILE_VECTORS];
             #pragma unroll
             for (int i = 0; i < TILE_ROWS; i++) {
@@ -105,7 +107,7 @@ for (index_t front = 0; front < depth; front += SLAB) {
             for (long k = 0; k < slab; k++) {
                 vector b[TILE_VECTORS];
                 #pragma unroll
-                for (int j = 0; j < TILE_VECTORS; j++) b[j] = vload$n(j, panels[c / TILE_COLUMNS][k]);
+                for (int j = 0; j < TILE_VECTORS; j++) b[j] = vload$n(j, panel + k * TILE_COLUMNS);
                 #pragma unroll
                 for (int i = 0; i < TILE_ROWS; i++) {
                     const vector a = (vector)a_tile[i * A_ROW_STEP + k * A_DEPTH_STEP];
@@ -117,8 +119,8 @@ for (index_t front = 0; front < depth; front += SLAB) {
             for (int i = 0; i < TILE_ROWS; i++) {
                 #pragma unroll
                 for (int j = 0; j < TILE_VECTORS; j++) {
-                    if (front > 0) tile[i][j] += vload$n(j, &sums[sums_row + i][c]);
-                    vstore$n(tile[i][j], j, &sums[sums_row + i][c]);
+                    if (front > 0) tile[i][j] += vload$n(j, SUMS(sums_row + i) + c);
+                    vstore$n(tile[i][j], j, SUMS(sums_row + i) + c);
                 }
             }
         }
@@ -126,7 +128,7 @@ for (index_t front = 0; front < depth; front += SLAB) {
         if (front + slab < depth) continue;
         for (int i = 0; i < min((int)TILE_ROWS, height - r); i++) {
             const index_t row = top + r + i;
-            __local const number *finished = sums[sums_row + i];
+            __local const number *finished = SUMS(sums_row + i);
             $epilogue
         }
     }
@@ -135,3 +137,5 @@ for (index_t front = 0; front < depth; front += SLAB) {
 #undef B
 #undef A_RUN
 #undef B_RUN
+#undef PANEL
+#undef SUMS
