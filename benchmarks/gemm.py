@@ -20,9 +20,7 @@ def with_numpy(size: int) -> Callable[[], object]:
     a, b = operands(size)
     out = np.empty_like(a)
     for pool in threadpool_info():
-        print(
-            f"NumPy: {pool['internal_api']} {pool['version']}, {pool.get('architecture')}, {pool['num_threads']} threads"
-        )
+        print("NumPy's BLAS:", *[pool.get(key) for key in ("internal_api", "version", "architecture", "num_threads")])
     return lambda: np.matmul(a, b, out=out)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from portanet.compiler.fuse import fuse
 from portanet.compiler.lower import lower
-from portanet.compiler.memory import Plan, plan_memory
+from portanet.compiler.memory import Plan, heirs_of, plan_memory
 from portanet.compiler.nodes import Kind, Node, in_memory
 from portanet.compiler.order import order
 from portanet.compiler.simplify import simplify
@@ -28,7 +28,9 @@ def compile_graph(
     """
     nodes, roots = simplify([*map(in_memory, outputs), *effects])
     outputs = roots[: len(outputs)]
-    heirs = {outputs[out].base: inputs[given] for out, given in donors.items()}
+    heirs = heirs_of(inputs, outputs, donors)
     groups = order(fuse(nodes, outputs, max_operands, constants_are_operands=not specialize), heirs)
     tasks = [task for group in groups for task in lower(group, specialize=specialize)]
-    return plan_memory(tasks, inputs, scalars, outputs, heirs, may_fault=any(node.kind is Kind.CHECK for node in nodes))
+    return plan_memory(
+        tasks, inputs, scalars, outputs, donors, may_fault=any(node.kind is Kind.CHECK for node in nodes)
+    )

@@ -36,7 +36,8 @@ class Plan:
     steps: tuple[Step, ...]
     buffer_count: int
     constants: tuple[np.generic, ...]
-    outputs: tuple[tuple[int, DType, Layout], ...]
+    outputs: tuple[tuple[int, DType, Layout, bool], ...]
+    """Each a buffer, how to read it, and whether that is just how its input was read before it was overwritten."""
     overwritten: tuple[int, ...]
     """The inputs that are written in place."""
     may_fault: bool
@@ -47,12 +48,12 @@ def plan_memory(
     inputs: Sequence[Node],
     scalars: Sequence[Node],
     outputs: Sequence[Node],
-    heirs: Mapping[Node, Node],
+    donors: Mapping[int, int],
     *,
     may_fault: bool,
 ) -> Plan:
     """A result takes over the buffer of an operand that dies as it is written. Only its heir overwrites an input."""
-    heirs = _through_writes(heirs)
+    heirs = heirs_of(inputs, outputs, donors)
     kept = {node.base for node in outputs}
     last_use = {node: at for at, task in enumerate(tasks) for node, _ in task.regions}
     buffers = {node: number for number, node in enumerate([*inputs, FAULT_WORD])}
@@ -68,12 +69,17 @@ def plan_memory(
         constants.append(source)
         return len(scalars) + len(constants) - 1
 
+    def output(position: int, node: Node) -> tuple[int, DType, Layout, bool]:
+        buffer = buffers[node.base]
+        is_update = donors.get(position) == buffer and node.layout == inputs[buffer].layout
+        return buffer, node.dtype, node.layout, is_update
+
     for at, task in enumerate(tasks):
         dying = dict.fromkeys(node for node, _ in task.regions if last_use[node] == at and node not in kept)
         take = []
         for node in [node for node in task.writes if node not in buffers]:
-            donors = [each for each in task.overwritable if each in dying and each not in task.writes]
-            donor = _choose_donor(node, donors, heirs)
+            candidates = [each for each in task.overwritable if each in dying and each not in task.writes]
+            donor = _choose_donor(node, candidates, heirs)
             if donor is None:
                 buffers[node] = buffer_count
                 buffer_count += 1
@@ -98,7 +104,7 @@ def plan_memory(
         steps=tuple(steps),
         buffer_count=buffer_count,
         constants=tuple(constants),
-        outputs=tuple((buffers[node.base], node.dtype, node.layout) for node in outputs),
+        outputs=tuple(output(at, node) for at, node in enumerate(outputs)),
         overwritten=tuple(overwritten),
         may_fault=may_fault,
     )
@@ -111,11 +117,13 @@ def _choose_donor(node: Node, candidates: Sequence[Node], heirs: Mapping[Node, N
     return next((each for each in fitting if each.is_computed), None)
 
 
-def _through_writes(heirs: Mapping[Node, Node]) -> dict[Node, Node]:
-    """In a chain of indexed writes, it is the first that overwrites the input."""
-    extended = dict(heirs)
-    for node, donor in heirs.items():
+def heirs_of(inputs: Sequence[Node], outputs: Sequence[Node], donors: Mapping[int, int]) -> dict[Node, Node]:
+    """The nodes that may overwrite an input, each with that input. In a chain of indexed writes, any link may."""
+    heirs = {}
+    for position, donor in donors.items():
+        node = outputs[position].base
+        heirs[node] = inputs[donor]
         while node.kind in (Kind.SCATTER, Kind.INSERT):
             node = node.inputs[0].base
-            extended.setdefault(node, donor)
-    return extended
+            heirs.setdefault(node, inputs[donor])
+    return heirs

@@ -71,8 +71,8 @@ class Program:
                 storages[buffer] = None
 
         return [
-            Stored(storages[buffer], dtype, _shifted(layout, offsets[buffer]), device)
-            for buffer, dtype, layout in plan.outputs
+            inputs[buffer] if is_update else Stored(storages[buffer], dtype, _shifted(layout, offsets[buffer]), device)
+            for buffer, dtype, layout, is_update in plan.outputs
         ]
 
     def _call_host(self, step: Step, storages: list[Any], offsets: list[int]) -> None:

@@ -41,7 +41,7 @@ def snapshot(value: Any, on_tensor: Callable[[Tensor], Hashable] = _Identity) ->
     if isinstance(value, set):
         return kind, frozenset(map(snapshot, value))
     if dataclasses.is_dataclass(kind):
-        return kind, *[snapshot(getattr(value, field.name, None)) for field in dataclasses.fields(value)]
+        return snapshot([kind, *[getattr(value, field.name, None) for field in dataclasses.fields(kind)]])
     return (kind, value) if isinstance(value, Hashable) else _Identity(value)
 
 

@@ -14,6 +14,7 @@ INTERFACE_VERSION = 1
 
 Buffer: TypeAlias = Any  # whatever the engine's `allocate` returns
 Region: TypeAlias = tuple[Buffer, int]  # a buffer, and an offset into it in elements of the operand's dtype
+Launch: TypeAlias = Callable[[Sequence[Region], Sequence[np.generic]], None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +43,7 @@ class Kernel:
     """A compiled spec."""
 
     name: str
-    launch: Callable[[Sequence[Region], Sequence[np.generic]], None]
+    launch: Launch
     """Queues the kernel on regions and scalars, each in the order of the spec's slots."""
     workspace: int = 0
     """Bytes of scratch memory that the kernel wants, passed as one more region after the spec's."""

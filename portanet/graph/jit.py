@@ -71,9 +71,10 @@ class _Recordings:
         last_key, last = self._latest_first[0]
         changed = [name for name, now, before in zip((*_MODES, *names), key, last_key, strict=False) if now != before]
         cause = changed[0] if changed else last.first_difference(tensors)
+        name = getattr(self._fn, "__name__", type(self._fn).__name__)
         warnings.warn(
-            f"jit has now compiled {getattr(self._fn, '__name__', type(self._fn).__name__)} {self._made} times, this time "
-            f"because {cause} changed; pass changing numbers as tensors, and pad to a few fixed shapes",
+            f"jit has now compiled {name} {self._made} times, this time because {cause} changed; "
+            "pass changing numbers as tensors, and pad to a few fixed shapes",
             PortanetWarning,
             stacklevel=4,
         )

@@ -21,7 +21,8 @@ from portanet.layout import Shape
 _ELEMENTS_WORTH_A_THREAD = 16384
 _PRODUCTS_WORTH_A_THREAD = 1 << 18
 _PACKING_COST = 12  # packing one number takes about as long as this many multiply-adds
-_MOST_SCRATCH_BYTES = 256 << 10  # what stays in an L2 cache beside the operands
+_MOST_SCRATCH_BYTES = 256 << 10
+_PANEL_BYTES = 128 << 10  # what stays in an L2 cache while the operands and the epilogue stream through it
 _SHARES_PER_CORE = 4  # so that one slow core does not hold up the rest
 _TERMS_PER_LANE = 1024  # a longer running sum loses too many digits
 
@@ -160,15 +161,18 @@ class CpuSchedule(Schedule):
             packing = _PACKING_COST * (block.rows + block.columns)
             return -(-_count(product, block) // cores) * (block.rows * block.columns + packing)
 
-        # Scratch holds B's panels and the sums: the whole block's between slabs, or with one slab, a tile's rows.
         depth = even_parts(product.depth, most_depth, tile.depth)[0]
         is_one_slab = depth >= product.depth
+
+        def widest(rows: int) -> int:
+            """Scratch holds B's panels and the sums: the whole block's between slabs, or with one slab, a tile's."""
+            fits = scratch // (depth + (tile.rows if is_one_slab else rows))
+            return min(fits, _PANEL_BYTES // product.sum_dtype.itemsize // depth)
+
         candidates = [
             _Block(rows, columns, depth)
             for rows in even_parts(product.rows, product.rows + tile.rows if is_one_slab else most_depth, tile.rows)
-            for columns in even_parts(
-                product.columns, scratch // (depth + (tile.rows if is_one_slab else rows)), tile.columns
-            )
+            for columns in even_parts(product.columns, widest(rows), tile.columns)
         ]
         return min(candidates, key=time)
 

@@ -87,13 +87,13 @@ class OpenCLEngine(ComputeEngine):
         return sources, workspace
 
     def _kernel(self, name: str, passes: list[tuple[cl.Kernel, KernelSource]], workspace: int) -> Kernel:
-        enqueue = self._runtime.launch
+        launchers = [self._runtime.launcher(kernel, source) for kernel, source in passes]
 
         def launch(regions: Sequence[Region], scalars: Sequence[np.generic]) -> None:
-            for kernel, source in passes:
-                enqueue(kernel, source, regions, scalars)
+            for each in launchers:
+                each(regions, scalars)
 
-        return Kernel(name, launch, workspace)
+        return Kernel(name, launch if len(launchers) > 1 else launchers[0], workspace)
 
 
 def _kind(device: cl.Device) -> Literal["gpu", "accelerator", "cpu", "simulator"]:

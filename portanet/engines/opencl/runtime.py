@@ -5,7 +5,9 @@ import sys
 import threading
 import warnings
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,7 @@ from numpy.typing import NDArray
 
 from portanet import settings
 from portanet.engines.disk_cache import DiskCache
-from portanet.engines.interface import Region
+from portanet.engines.interface import Launch, Region
 from portanet.engines.opencl.source import KernelSource, program_text
 from portanet.errors import EngineError, OutOfMemoryError
 from portanet.lru import LruCache
@@ -57,24 +59,30 @@ class Runtime:
     def max_group_size(self, kernel: cl.Kernel) -> int:
         return int(kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self._device))
 
-    def launch(
-        self, kernel: cl.Kernel, source: KernelSource, regions: Sequence[Region], scalars: Sequence[np.generic]
-    ) -> None:
-        self.check_process()
-        arguments: list[Any] = [part for slot in source.regions for part in regions[slot]]
-        arguments += [scalars[slot] for slot in source.scalars]
-        with self._lock:
-            kernel.set_args(*arguments, *source.sizes)
-            try:
-                event = cl.enqueue_nd_range_kernel(self.queue, kernel, source.global_size, (source.group_size, 1))
-            except cl.Error as error:
-                raise self._failure(f"launching {source.name}", error) from error
-            self._launches += 1
-            if self._launches % _LAUNCHES_BETWEEN_WAITS == 0:
-                # A loop that never reads a value would otherwise queue without bound.
-                earlier, self._milestone = self._milestone, event
-                if earlier is not None:
-                    earlier.wait()
+    def launcher(self, kernel: cl.Kernel, source: KernelSource) -> Launch:
+        """A function that queues the kernel. A training step calls dozens of these, so it does little else."""
+        pick_regions, pick_scalars = _picker(source.regions), _picker(source.scalars)
+        set_arguments, local_size = kernel.set_args, (source.group_size, 1)
+
+        def launch(regions: Sequence[Region], scalars: Sequence[np.generic]) -> None:
+            self.check_process()
+            with self._lock:
+                set_arguments(*chain.from_iterable(pick_regions(regions)), *pick_scalars(scalars), *source.sizes)
+                try:
+                    event = cl.enqueue_nd_range_kernel(self.queue, kernel, source.global_size, local_size)
+                except cl.Error as error:
+                    raise self._failure(f"launching {source.name}", error) from error
+                self._launches += 1
+                if self._launches % _LAUNCHES_BETWEEN_WAITS == 0:
+                    self._keep_pace(event)
+
+        return launch
+
+    def _keep_pace(self, event: cl.Event) -> None:
+        """A loop that never reads a value would otherwise queue without bound."""
+        earlier, self._milestone = self._milestone, event
+        if earlier is not None:
+            earlier.wait()
 
     def upload(self, buffer: cl.Buffer, data: NDArray[np.uint8]) -> None:
         self.check_process()
@@ -123,7 +131,8 @@ class Runtime:
                 program.build(self._options, cache_dir=False)  # type: ignore[arg-type]  # pyopencl need keep no second copy
             except cl.Error as error:
                 raise self._failure("building a kernel", error) from error
-        self._binaries.put(text, program.get_info(cl.program_info.BINARIES)[0])
+        binaries: Any = program.get_info(cl.program_info.BINARIES)
+        self._binaries.put(text, binaries[0])
         return program
 
     def _failure(self, doing: str, error: cl.Error) -> Exception:
@@ -134,3 +143,10 @@ class Runtime:
         return EngineError(
             f"the OpenCL driver of {self._device.name} failed while {doing}: {' '.join(str(error).split())}"
         )
+
+
+def _picker(slots: tuple[int, ...]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """Takes the items at `slots` from a sequence."""
+    if len(slots) > 1:
+        return itemgetter(*slots)
+    return lambda items: [items[slot] for slot in slots]

@@ -59,7 +59,7 @@ def cross_entropy(input: Tensor, target: Tensor, *, reduction: Reduction = "mean
     axis = min(logits.ndim - 1, 1)
     if axis < 0 or target.shape != (logits.shape if target.dtype.is_float else with_length(logits.shape, axis)):
         raise ShapeError(
-            f"cross_entropy: logits of shape {logits.shape} do not fit a {target.dtype} target of shape {target.shape}; "
+            f"cross_entropy: logits of shape {logits.shape} do not fit {target.dtype} targets of {target.shape}; "
             "with logits (batch, classes), pass integer classes (batch,) or float probabilities (batch, classes)"
         )
     working = stable_dtype(logits, target).arithmetic
