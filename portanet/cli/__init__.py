@@ -1,0 +1,36 @@
+"""The `portanet` command: one file a subcommand. What is slow to import waits until it is used."""
+
+from collections.abc import Sequence
+
+import click
+
+import portanet as pn
+from portanet.cli.conform import conform
+from portanet.cli.devices import devices
+from portanet.cli.mistakes import INTERRUPTED, MISTAKE, report
+from portanet.cli.predict import predict
+from portanet.cli.train import train
+
+__all__ = ["main"]
+
+
+@click.group(commands=[conform, devices, predict, train], context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(pn.__version__, message="%(prog)s %(version)s")
+def _portanet() -> None:
+    """Deep learning on OpenCL and pluggable engines."""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command, by default the one in `sys.argv`, and return its exit status."""
+    try:
+        status: int | None = _portanet.main(arguments, prog_name="portanet", standalone_mode=False)
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        return MISTAKE
+    except (click.ClickException, pn.PortanetError) as error:
+        report(error)
+        return MISTAKE
+    except click.Abort:
+        click.echo("portanet: interrupted", err=True)
+        return INTERRUPTED
+    return status or 0

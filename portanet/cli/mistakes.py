@@ -1,0 +1,18 @@
+"""How a command fails: with one line, and an exit status."""
+
+import click
+
+MISTAKE = 2
+INTERRUPTED = 130  # as shells report Ctrl-C
+
+
+def report(error: Exception) -> None:
+    message = error.format_message() if isinstance(error, click.ClickException) else str(error)
+    if isinstance(error, click.UsageError) and error.ctx:
+        message += f" See `{error.ctx.command_path} --help`."
+    click.echo(f"portanet: error: {one_line(message)}", err=True)
+
+
+def one_line(text: str) -> str:
+    """A driver's or a plugin's message may have several."""
+    return " ".join(line.strip() for line in text.splitlines())

@@ -1,0 +1,24 @@
+"""The progress bar."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def progress_bar(label: str, total: int) -> Iterator[Callable[[int, float], None]]:
+    """Show a bar if standard error is a terminal, and yield a function that takes the count so far and the loss."""
+    from rich.console import Console
+    from rich.progress import Progress, TextColumn
+
+    console = Console(stderr=True)
+    with Progress(
+        *Progress.get_default_columns(),
+        TextColumn("{task.fields[note]}"),
+        console=console,
+        disable=not console.is_terminal,
+        transient=True,
+        redirect_stdout=False,
+        refresh_per_second=4,  # drawing takes the interpreter away from the thread that feeds the device
+    ) as progress:
+        task = progress.add_task(label, total=total, note="")
+        yield lambda done, loss: progress.update(task, completed=done, note=f"loss {loss:.4f}")
