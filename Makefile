@@ -1,0 +1,14 @@
+# Each target first does whatever set-up is still missing: see tools/prepare.py.
+# Pass options with ARGS, as in `make train ARGS="--download --epochs 10"`.
+
+PYTHON ?= python3
+
+.PHONY: train test
+
+train:
+	@$(PYTHON) tools/prepare.py train
+	.venv/bin/portanet train mnist $(ARGS)
+
+test:
+	@$(PYTHON) tools/prepare.py test
+	.venv/bin/python -m pytest -n auto $(ARGS)

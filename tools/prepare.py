@@ -1,0 +1,126 @@
+"""Set up what `make train` and `make test` need: a virtual environment, portanet in it, and an OpenCL device.
+
+Whatever is already there is left alone. This runs before anything is installed, so it uses only the standard library,
+and only syntax that an old Python can read for long enough to say that it is too old.
+"""
+
+import argparse
+import hashlib
+import os
+import platform
+import shutil
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+OLDEST_PYTHON = (3, 11)
+POCL = "pocl-opencl-icd"
+INSTALL_POCL = f"sudo apt-get install {POCL}"
+# Choosing the engine compiles and runs a kernel. A simulator would pass that, and then take days to train.
+PROBE = "import portanet as pn; raise SystemExit(pn.asarray(0, device='opencl').device.info.kind == 'simulator')"
+
+
+class SetupError(Exception):
+    """Set-up cannot go on. The message gives the cause and the remedy."""
+
+
+def say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def succeeds(*command: object, quiet: bool = False) -> bool:
+    output = subprocess.DEVNULL if quiet else None
+    return subprocess.call(list(map(str, command)), stdin=subprocess.DEVNULL, stdout=output, stderr=output) == 0
+
+
+class Environment:
+    """The `.venv` of the checkout at `root`."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.folder = root / ".venv"
+        self.python = self.folder / "bin" / "python"
+
+    def create(self) -> None:
+        if self.python.exists() and (self.folder / "bin" / "pip").exists():
+            return
+        if sys.version_info < OLDEST_PYTHON:
+            raise SetupError(
+                f"portanet needs Python 3.11 or newer, and {sys.executable} is {platform.python_version()}; "
+                "install a newer one and name it, as in `make train PYTHON=python3.12`"
+            )
+        if not (find_spec("venv") and find_spec("ensurepip")):
+            raise SetupError(
+                f"{sys.executable} cannot make virtual environments, as it lacks venv or ensurepip; "
+                "on Debian and Ubuntu, run `sudo apt-get install python3-venv`"
+            )
+        say(f"Making a virtual environment in {self.folder}")
+        # One whose Python has gone, as after a system upgrade, cannot be mended.
+        afresh = ["--clear"] if self.python.is_symlink() and not self.python.exists() else []
+        if not succeeds(sys.executable, "-m", "venv", *afresh, self.folder):
+            raise SetupError(f"could not make {self.folder}; the reason is above")
+
+    def install(self, extra: str = "") -> bool:
+        """Install portanet with an extra, unless that was done since pyproject.toml last changed or moved."""
+        receipt = self.folder / f"portanet-{extra or 'base'}.installed"
+        wanted = hashlib.sha256(bytes(self.root) + (self.root / "pyproject.toml").read_bytes()).hexdigest()
+        if receipt.exists() and receipt.read_text() == wanted:
+            return True
+        say(f"Installing portanet's {extra} extra" if extra else "Installing portanet")
+        target = f"{self.root}[{extra}]" if extra else self.root
+        if not succeeds(self.python, "-m", "pip", "install", "--quiet", "--editable", target):
+            return False
+        receipt.write_text(wanted)
+        return True
+
+    def has_opencl(self) -> bool:
+        return succeeds(self.python, "-c", PROBE, quiet=True)
+
+
+def provide_opencl(environment: Environment) -> bool:
+    """Try the least intrusive source of an OpenCL device first. Returns whether one works in the end."""
+    if environment.has_opencl():
+        return True
+    if (platform.system(), platform.machine()) == ("Linux", "x86_64"):
+        say("No OpenCL driver of the system's works, so trying Intel's CPU runtime (about 900 MB, all inside .venv)")
+        if environment.install("cpu-driver") and environment.has_opencl():
+            return True
+    if os.geteuid() == 0 and shutil.which("apt-get"):
+        say(f"No OpenCL device works, so installing Debian's {POCL}")
+        return install_pocl() and environment.has_opencl()
+    return False
+
+
+def install_pocl() -> bool:
+    apt_get = ("env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq")
+    succeeds(*apt_get, "update")  # this fails if any one source is unreachable, and the others may do
+    return succeeds(*apt_get, "install", "--yes", "--no-install-recommends", POCL)
+
+
+def prepare(goal: str, environment: Environment) -> None:
+    environment.create()
+    if not environment.install("test" if goal == "test" else ""):
+        raise SetupError("pip could not install portanet; the reason is above")
+    if provide_opencl(environment):
+        return
+    if goal == "train":
+        say(f"No OpenCL device works, so training on the cpu engine. To get one:\n\n    {INSTALL_POCL}\n")
+    elif os.environ.get("CI"):
+        raise SetupError(f"no OpenCL device works, and CI must test on one; run `{INSTALL_POCL}`")
+    else:
+        rule = "!" * 80
+        say(f"{rule}\nNO OPENCL DEVICE WORKS, SO ITS TESTS WILL BE SKIPPED. To get one:\n\n    {INSTALL_POCL}\n{rule}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("goal", choices=["train", "test"])
+    try:
+        prepare(parser.parse_args().goal, Environment(Path(__file__).resolve().parents[1]))
+    except SetupError as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()
