@@ -20,7 +20,7 @@ def devices() -> None:
 
 def _row(report: pn.engines.DeviceReport, default: str | None) -> tuple[str, ...]:
     status = "unusable" if report.problem else "default" if report.name == default else "works"
-    about = [report.info and title(report.info), report.problem and one_line(report.problem)]
+    about = [title(report.info) if report.info else "", one_line(report.problem or "")]
     return report.name, status, report.info.kind if report.info else "-", ": ".join(filter(None, about))
 
 

@@ -1,6 +1,7 @@
 """`portanet train`."""
 
 import json
+import math
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -22,6 +23,12 @@ _PATH = click.Path(readable=False, path_type=Path)  # the readers and writers ex
 _COUNT = click.IntRange(min=1)
 
 
+def _positive(_context: click.Context, _option: click.Parameter, number: float) -> float:
+    if not 0 < number < math.inf:  # click's own ranges let NaN through
+        raise click.BadParameter(f"{number} is not a positive number.")
+    return number
+
+
 @click.group()
 def train() -> None:
     """Train a model and save it."""
@@ -33,7 +40,7 @@ def train() -> None:
 @click.option("--model", "architecture", type=click.Choice(list(ARCHITECTURES)), default="mlp", help="The network.")
 @click.option("--epochs", type=_COUNT, default=5, metavar="N", help="Passes over the training set.")
 @click.option("--batch-size", type=_COUNT, default=128, metavar="N", help="Examples in a step.")
-@click.option("--lr", type=click.FloatRange(min=0, min_open=True), default=1e-3, metavar="X", help="Adam's first rate.")
+@click.option("--lr", type=float, callback=_positive, default=1e-3, metavar="X", help="The initial learning rate.")
 @click.option("--seed", type=int, default=0, metavar="N", help="Decides the initial weights and the examples' order.")
 @click.option("--precision", type=click.Choice(_PRECISIONS), default="f32", help="The float types.")
 @engine_option
