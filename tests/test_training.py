@@ -1,0 +1,120 @@
+import numpy as np
+import pytest
+
+import portanet as pn
+from portanet import nn
+from portanet.data import LabelledImages
+from portanet.errors import ArgumentError, ShapeError
+from portanet.models import ImageClassifier
+from portanet.training.fitting import classifier_for
+from portanet.training.trainer import Trainer
+
+
+def noise(train, test):
+    rng = np.random.default_rng(0)
+    images, labels = rng.integers(0, 256, (train + test, 3, 2), np.uint8), rng.integers(0, 4, train + test)
+    return LabelledImages(images[:train], labels[:train], images[train:], labels[train:], "noise")
+
+
+def small_classifier():
+    return ImageClassifier("mlp", image_size=(3, 2), classes="abcd", mean=128, std=64, settings={"hidden": [5]})
+
+
+class Spy(nn.Module):
+    """Notes each batch that reaches Python, which under jit means each compile."""
+
+    def __init__(self, seen):
+        self.inner, self.note = small_classifier(), lambda pixels: seen.append(pixels)
+
+    def forward(self, pixels):
+        self.note(pixels)
+        return self.inner(pixels)
+
+
+def test_an_epoch_uses_every_example_once_in_a_new_order(cpu, monkeypatch):
+    monkeypatch.setenv("PORTANET_JIT", "0")
+    data, seen, orders = noise(107, 1), [], []
+    trainer = Trainer(Spy(seen), data, epochs=2, batch_size=2, lr=0.01)
+    for _ in range(2):
+        seen.clear()
+        trainer.train_epoch()
+        orders.append([image.tobytes() for batch in seen for image in batch.numpy()])
+    assert sorted(orders[0]) == sorted(orders[1]) == sorted(image.tobytes() for image in data.train_images)
+    assert orders[0] != orders[1]
+
+
+def test_only_a_ragged_last_batch_compiles_again(cpu):
+    seen = []
+    trainer = Trainer(Spy(seen), noise(215, 2007), epochs=3, batch_size=4, lr=0.01)
+    for _ in range(3):
+        trainer.train_epoch()
+        trainer.test_accuracy()
+    assert [len(batch) for batch in seen] == [4, 3, 1000, 7]
+
+
+def test_loss_and_accuracy_weigh_every_example_alike(cpu):
+    data, model, progress = noise(215, 1007), small_classifier(), []
+    trainer = Trainer(model, data, epochs=1, batch_size=4, lr=0)
+    loss = trainer.train_epoch(lambda *report: progress.append(report))
+    whole = nn.functional.cross_entropy(model(pn.asarray(data.train_images)), pn.asarray(data.train_labels))
+    assert loss == pytest.approx(whole.item(), rel=1e-5)
+    assert [done for done, _ in progress] == [200, 215]
+    assert progress[-1][1] == loss
+    guesses = model(pn.asarray(data.test_images)).numpy().argmax(axis=1)
+    assert trainer.test_accuracy() == (guesses == data.test_labels).mean()
+
+
+def test_training_follows_pytorch(cpu):
+    torch = pytest.importorskip("torch")
+    data = noise(21, 1)
+    pn.manual_seed(3)
+    trainer = Trainer(small_classifier(), data, epochs=4, batch_size=8, lr=0.05)
+    losses = [trainer.train_epoch() for _ in range(4)]
+
+    torch.manual_seed(3)
+    model = torch.nn.Sequential(torch.nn.Linear(6, 5), torch.nn.ReLU(), torch.nn.Linear(5, 4))
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.05)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 12)
+    images, labels = (torch.tensor(data.train_images).flatten(1).float() - 128) / 64, torch.tensor(data.train_labels)
+    expected = [0.0] * 4
+    for epoch in range(4):
+        for batch in torch.randperm(21).split(8):
+            optimizer.zero_grad()
+            loss = torch.nn.functional.cross_entropy(model(images[batch]), labels[batch])
+            loss.backward()
+            optimizer.step()
+            schedule.step()
+            expected[epoch] += loss.item() * len(batch) / 21
+    assert losses == pytest.approx(expected, abs=1e-5)
+
+
+def test_the_classifier_is_fitted_to_the_data(cpu):
+    data = noise(2500, 3)
+    data.test_labels[0] = 6
+    model = classifier_for(data, "mlp")
+    assert model.classes == tuple("0123456")
+    assert [weight.shape for weight in model.parameters()][::2] == [(512, 6), (256, 512), (7, 256)]
+    assert (model.mean, model.std) == pytest.approx((data.train_images.mean(), data.train_images.std()))
+
+
+def test_blank_images_do_not_divide_by_zero(cpu):
+    data = noise(4, 1)
+    data.train_images[:] = 9
+    assert np.isfinite(classifier_for(data, "mlp")(pn.asarray(data.train_images)).numpy()).all()
+
+
+def test_a_saved_classifier_comes_back_whole(cpu, tmp_path):
+    with pn.use_precision("mixed_bf16"):
+        model = small_classifier()
+    model.save(tmp_path / "model.safetensors")
+    loaded = ImageClassifier.load(tmp_path / "model.safetensors")
+    pixels = pn.asarray(noise(9, 0).train_images)
+    np.testing.assert_array_equal(loaded(pixels).numpy(), model(pixels).numpy())
+    assert (loaded.classes, loaded.precision, loaded.training) == (tuple("abcd"), model.precision, False)
+
+
+def test_a_classifier_names_its_users_mistakes(cpu):
+    with pytest.raises(ArgumentError, match="no architecture 'resnet'; choose from mlp"):
+        ImageClassifier("resnet", image_size=(3, 2), classes="ab")
+    with pytest.raises(ShapeError, match=r"got shape \(3, 2\); pass a batch of shape \(n, 3, 2\)"):
+        small_classifier()(pn.zeros((3, 2)))
