@@ -1,8 +1,10 @@
 """Deep learning on OpenCL and pluggable engines. Importing it loads no driver and no plugin."""
 
+from math import e, inf, nan, pi
+
 import portanet.ops.gradients
 import portanet.ops.indexing  # noqa: F401  (these two are reached only through Tensor's methods)
-from portanet import engines, errors, nn, optim
+from portanet import engines, errors, graph, linalg, nn, optim, testing
 from portanet.core.autodiff import no_grad
 from portanet.core.placement import empty_cache, memory_stats, reset_peak_memory, set_engine, synchronize, use_engine
 from portanet.core.precision import Precision, use_precision
@@ -22,16 +24,55 @@ from portanet.dtypes import (
     uint16,
     uint32,
     uint64,
-)  # fmt: skip
+)
 from portanet.dtypes import bool_ as bool
 from portanet.engines import Device, hookimpl
 from portanet.errors import PortanetError, PortanetWarning
 from portanet.files.saving import load, save
+from portanet.graph.custom import custom_vjp
 from portanet.graph.jit import jit
-from portanet.ops.arithmetic import abs, add, divide, maximum, minimum, multiply, negative, positive, subtract
+from portanet.graph.transforms import grad, value_and_grad
+from portanet.ops.arithmetic import (
+    abs,
+    add,
+    clip,
+    conj,
+    divide,
+    maximum,
+    minimum,
+    multiply,
+    negate,
+    negative,
+    positive,
+    real,
+    reciprocal,
+    subtract,
+)
+from portanet.ops.bits import bitcast_convert, bitwise_left_shift, bitwise_right_shift, clz, logical_right_shift, popc
 from portanet.ops.casting import astype, stable
-from portanet.ops.creation import arange, asarray, full, full_like, ones, ones_like, zeros, zeros_like
-from portanet.ops.gathering import take, take_along_axis
+from portanet.ops.contractions import einsum, tensordot, vecdot
+from portanet.ops.counters import Generator
+from portanet.ops.creation import (
+    arange,
+    asarray,
+    empty,
+    empty_like,
+    from_dlpack,
+    full,
+    full_like,
+    ones,
+    ones_like,
+    zeros,
+    zeros_like,
+)
+from portanet.ops.floats import copysign, isclose, isfinite, isinf, isnan, nan_to_num, nextafter, sign, signbit
+from portanet.ops.gathering import one_hot, scatter_add, take, take_along_axis
+from portanet.ops.grids import eye, linspace, meshgrid, tril, triu
+from portanet.ops.images import resize
+from portanet.ops.inspection import API_VERSION as __array_api_version__  # noqa: N811
+from portanet.ops.inspection import NamespaceInfo as __array_namespace_info__  # noqa: N813
+from portanet.ops.inspection import broadcast_shapes, can_cast, finfo, iinfo, isdtype, result_type
+from portanet.ops.joining import concat, pad, roll, stack, tile
 from portanet.ops.logic import (
     bitwise_and,
     bitwise_invert,
@@ -42,26 +83,78 @@ from portanet.ops.logic import (
     greater_equal,
     less,
     less_equal,
+    logical_and,
+    logical_not,
+    logical_or,
+    logical_xor,
     not_equal,
     where,
-)  # fmt: skip
-from portanet.ops.powers import exp, expm1, log, log1p, pow, sqrt, square, tanh
+)
+from portanet.ops.powers import (
+    cbrt,
+    erf,
+    exp,
+    expm1,
+    hypot,
+    log,
+    log1p,
+    log2,
+    log10,
+    logaddexp,
+    pow,
+    rsqrt,
+    sqrt,
+    square,
+)
 from portanet.ops.products import matmul
-from portanet.ops.random import get_rng_state, manual_seed, rand, randint, randn, randperm, set_rng_state
+from portanet.ops.random import get_rng_state, manual_seed, multinomial, rand, randint, randn, randperm, set_rng_state
 from portanet.ops.reductions import argmax, argmin, max, mean, min, sum
-from portanet.ops.views import broadcast_to, expand_dims, matrix_transpose, permute_dims, reshape, squeeze
+from portanet.ops.rounding import ceil, floor, floor_divide, remainder, round, trunc
+from portanet.ops.scans import cumulative_prod, cumulative_sum, diff, prod
+from portanet.ops.sets import isin, nonzero, repeat, unique_all, unique_counts, unique_inverse, unique_values
+from portanet.ops.sorting import argsort, searchsorted, sort, topk
+from portanet.ops.statistics import all, any, count_nonzero, logsumexp, std, var
+from portanet.ops.triangular import cholesky, triangular_solve
+from portanet.ops.trigonometry import acos, acosh, asin, asinh, atan, atan2, atanh, cos, cosh, sin, sinh, tan, tanh
+from portanet.ops.views import (
+    broadcast_arrays,
+    broadcast_to,
+    expand_dims,
+    flip,
+    matrix_transpose,
+    moveaxis,
+    permute_dims,
+    reshape,
+    split,
+    squeeze,
+    unstack,
+)
+
+newaxis = None
 
 __version__ = "0.1.0"
 
 __all__ = [
-    "DType", "Device", "PortanetError", "PortanetWarning", "Precision", "Tensor", "abs", "add", "arange", "argmax",
-    "argmin", "asarray", "astype", "bfloat16", "bitwise_and", "bitwise_invert", "bitwise_or", "bitwise_xor", "bool",
-    "broadcast_to", "divide", "empty_cache", "engines", "equal", "errors", "exp", "expand_dims", "expm1", "float16",
-    "float32", "float64", "full", "full_like", "get_rng_state", "greater", "greater_equal", "hookimpl", "int8", "int16",
-    "int32", "int64", "jit", "less", "less_equal", "load", "log", "log1p", "manual_seed", "matmul", "matrix_transpose",
-    "max", "maximum", "mean", "memory_stats", "min", "minimum", "multiply", "negative", "nn", "no_grad", "not_equal",
-    "ones", "ones_like", "optim", "permute_dims", "positive", "pow", "profile", "rand", "randint", "randn", "randperm",
-    "reset_peak_memory", "reshape", "save", "set_engine", "set_rng_state", "sqrt", "square", "squeeze", "stable",
-    "subtract", "sum", "synchronize", "take", "take_along_axis", "tanh", "uint8", "uint16", "uint32", "uint64",
-    "use_engine", "use_precision", "where", "zeros", "zeros_like",
+    "DType", "Device", "Generator", "PortanetError", "PortanetWarning", "Precision", "Tensor", "__array_api_version__",
+    "__array_namespace_info__", "abs", "acos", "acosh", "add", "all", "any", "arange", "argmax", "argmin", "argsort",
+    "asarray", "asin", "asinh", "astype", "atan", "atan2", "atanh", "bfloat16", "bitcast_convert", "bitwise_and",
+    "bitwise_invert", "bitwise_left_shift", "bitwise_or", "bitwise_right_shift", "bitwise_xor", "bool",
+    "broadcast_arrays", "broadcast_shapes", "broadcast_to", "can_cast", "cbrt", "ceil", "cholesky", "clip", "clz",
+    "concat", "conj", "copysign", "cos", "cosh", "count_nonzero", "cumulative_prod", "cumulative_sum", "custom_vjp",
+    "diff", "divide", "e", "einsum", "empty", "empty_cache", "empty_like", "engines", "equal", "erf", "errors", "exp",
+    "expand_dims", "expm1", "eye", "finfo", "flip", "float16", "float32", "float64", "floor", "floor_divide",
+    "from_dlpack", "full", "full_like", "get_rng_state", "grad", "graph", "greater", "greater_equal", "hookimpl",
+    "hypot", "iinfo", "inf", "int8", "int16", "int32", "int64", "isclose", "isdtype", "isfinite", "isin", "isinf",
+    "isnan", "jit", "less", "less_equal", "linalg", "linspace", "load", "log", "log1p", "log2", "log10", "logaddexp",
+    "logical_and", "logical_not", "logical_or", "logical_right_shift", "logical_xor", "logsumexp", "manual_seed",
+    "matmul", "matrix_transpose", "max", "maximum", "mean", "memory_stats", "meshgrid", "min", "minimum", "moveaxis",
+    "multinomial", "multiply", "nan", "nan_to_num", "negate", "negative", "newaxis", "nextafter", "nn", "no_grad",
+    "nonzero", "not_equal", "one_hot", "ones", "ones_like", "optim", "pad", "permute_dims", "pi", "popc", "positive",
+    "pow", "prod", "profile", "rand", "randint", "randn", "randperm", "real", "reciprocal", "remainder", "repeat",
+    "reset_peak_memory", "reshape", "resize", "result_type", "roll", "round", "rsqrt", "save", "scatter_add",
+    "searchsorted", "set_engine", "set_rng_state", "sign", "signbit", "sin", "sinh", "sort", "split", "sqrt", "square",
+    "squeeze", "stable", "stack", "std", "subtract", "sum", "synchronize", "take", "take_along_axis", "tan", "tanh",
+    "tensordot", "testing", "tile", "topk", "triangular_solve", "tril", "triu", "trunc", "uint8", "uint16", "uint32",
+    "uint64", "unique_all", "unique_counts", "unique_inverse", "unique_values", "unstack", "use_engine",
+    "use_precision", "value_and_grad", "var", "vecdot", "where", "zeros", "zeros_like",
 ]  # fmt: skip

@@ -34,6 +34,12 @@ class DType:
         """The dtype that values are computed in: `float32` for the half-precision types, else this one."""
         return float32 if self.is_float and self.itemsize == 2 else self
 
+    @property
+    def limits(self) -> Any:
+        """NumPy's `finfo` or `iinfo`, which for `bfloat16` only ml_dtypes knows."""
+        describe: Any = ml_dtypes.finfo if self.is_float else np.iinfo
+        return describe(self.numpy)
+
     def __str__(self) -> str:
         return self.name
 

@@ -5,10 +5,12 @@ __all__ = [
     "DTypeError",
     "DownloadError",
     "EngineError",
+    "ExportError",
     "FileAccessError",
     "FileFormatError",
     "GradientError",
     "IndexingError",
+    "LinAlgError",
     "MissingFileError",
     "OutOfMemoryError",
     "PortanetError",
@@ -36,6 +38,14 @@ class DTypeError(PortanetError, TypeError):
 
 class IndexingError(PortanetError, IndexError):
     """An index is out of range or malformed."""
+
+
+class ExportError(PortanetError, BufferError):
+    """Memory cannot be exchanged through DLPack in the way that was asked for."""
+
+
+class LinAlgError(PortanetError, ValueError):
+    """A matrix is singular, or not positive definite."""
 
 
 class OutOfMemoryError(PortanetError, MemoryError):

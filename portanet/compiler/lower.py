@@ -75,6 +75,8 @@ def _lower_alone(node: Node, feed: Stage | None, kernel: "_Kernel") -> list[Task
     if node.kind is Kind.HOST:
         call = HostCall(node.detail, tuple((source.dtype, source.shape) for source in node.inputs))
         return [Task(call, [(each.base, 0) for each in (*node.inputs, node)], [], [node], node.layer)]
+    if node.kind is Kind.BLOCK:
+        return [kernel.task(node.detail(node.shape, *map(kernel.operand, (*node.inputs, node))), [node])]
     if node.kind is Kind.GATHER:
         extent = node.inputs[0].shape[node.detail]
         source, indices, out = map(kernel.operand, (*node.inputs, node))
@@ -145,6 +147,8 @@ class _Kernel:
                 return registers[node if node in registers else base]
             if base.kind is Kind.CONSTANT:
                 registers[node] = number(np.frombuffer(base.detail, dtype.numpy)[0], dtype)
+            elif base.kind is Kind.STEP:
+                registers[node] = emit(self._scalar(np.frombuffer(base.detail, np.int64)[0], int64))
             elif base.kind is Kind.SCALAR:
                 registers[node] = emit(self._scalar(base, dtype))
             elif base.kind is Kind.INDEX:
@@ -187,6 +191,13 @@ class _Kernel:
 
 
 def _map_spec(program: ScalarProgram) -> MapSpec:
+    if all(isinstance(step, Load | Store) for step in program.instructions):
+        # Moved as plain bits, a half-precision NaN keeps its payload, and one kernel serves all dtypes of a size.
+        moves = [step for step in program.instructions if isinstance(step, Load | Store)]
+        if len({step.operand.dtype for step in moves}) == 1:
+            program = replace(
+                program, instructions=tuple(replace(step, operand=step.operand.as_bits()) for step in moves)
+            )
     return MapSpec(program.over(*coalesce(program.shape, program.strides())))
 
 

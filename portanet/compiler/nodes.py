@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from portanet.dtypes import DType, bool_, int32, int64
-from portanet.engines.faults import fault_code
-from portanet.engines.specs import Reduction, identity
+from portanet.engines.faults import Fault
+from portanet.engines.specs import BlockSpec, Reduction, identity
 from portanet.layout import Layout, Shape, contiguous
 
 
@@ -22,6 +22,7 @@ class Kind(Enum):
     FAULT_WORD = auto()
     # In no buffer: kernels compute them on the spot.
     CONSTANT = auto()
+    STEP = auto()
     SCALAR = auto()
     INDEX = auto()
     UNDEFINED = auto()
@@ -35,10 +36,11 @@ class Kind(Enum):
     GATHER = auto()
     SCATTER = auto()
     INSERT = auto()
+    BLOCK = auto()
     HOST = auto()
 
 
-IMMEDIATE = frozenset({Kind.CONSTANT, Kind.SCALAR, Kind.INDEX, Kind.UNDEFINED})
+IMMEDIATE = frozenset({Kind.CONSTANT, Kind.STEP, Kind.SCALAR, Kind.INDEX, Kind.UNDEFINED})
 GIVEN = frozenset({Kind.INPUT, Kind.FAULT_WORD})
 POINTWISE = frozenset({Kind.APPLY, Kind.CHECK})
 
@@ -78,7 +80,8 @@ class Node:
     def is_whole(self) -> bool:
         """Whether this is all of its base, in order: at most a reshape."""
         layout, base = self.layout, self.base.layout
-        return layout.offset == 0 and layout.is_contiguous and base.is_contiguous and layout.size == base.size
+        is_dense = layout.offset == 0 and layout.is_contiguous and base.is_contiguous
+        return is_dense and layout.size == base.size and self.dtype is self.base.dtype
 
 
 FAULT_WORD = Node(Kind.FAULT_WORD, int64, contiguous(()))
@@ -99,6 +102,11 @@ def constant(value: Any, dtype: DType, shape: Shape = ()) -> Node:
     return broadcast(Node(Kind.CONSTANT, dtype, contiguous(()), detail=bits), shape)
 
 
+def step(number: int) -> Node:
+    """A constant that is never written into a kernel, so that all the steps of an iteration share their kernels."""
+    return Node(Kind.STEP, int64, contiguous(()), detail=np.int64(number).tobytes())
+
+
 def undefined(dtype: DType, shape: Shape) -> Node:
     """A blank for inserts to fill."""
     return broadcast(Node(Kind.UNDEFINED, dtype, contiguous(())), shape)
@@ -112,7 +120,15 @@ def index(length: int) -> Node:
 def view(node: Node, layout: Layout) -> Node:
     """`layout` is relative to the node's base, as the node's own is."""
     base = node.base
-    return base if layout == base.layout else Node(Kind.VIEW, base.dtype, layout, (base,))
+    is_base = layout == base.layout and node.dtype is base.dtype
+    return base if is_base else Node(Kind.VIEW, node.dtype, layout, (base,))
+
+
+def reinterpret(node: Node, dtype: DType, shape: Shape) -> Node:
+    """The node's bytes as another dtype. They are copied first, so that they are contiguous and start their buffer."""
+    if 0 in shape:
+        return constant(0, dtype, shape)
+    return Node(Kind.VIEW, dtype, contiguous(shape), (copy(node),))
 
 
 def broadcast(node: Node, shape: Shape) -> Node:
@@ -128,9 +144,9 @@ def copy(node: Node) -> Node:
     return apply("copy", node.dtype, node)
 
 
-def check(holds: Node, value: Node, message: str, after: tuple[Node, ...]) -> Node:
-    """`value` where `holds`, and elsewhere zero and a fault with `message`."""
-    code = constant(fault_code(message), int32, value.shape)
+def check(holds: Node, value: Node, fault: Fault, after: tuple[Node, ...]) -> Node:
+    """`value` where `holds`, and elsewhere zero and `fault`."""
+    code = constant(fault.code, int32, value.shape)
     return _computed(Kind.CHECK, int64, value.shape, (holds, value, code), None, after)
 
 
@@ -171,6 +187,11 @@ def insert(target: Node, updates: Node, place: Layout) -> Node:
     return _computed(Kind.INSERT, target.dtype, target.shape, (_unfilled(target), _unfilled(updates)), place)
 
 
+def block(family: type[BlockSpec], *inputs: Node) -> Node:
+    """An optional family's kernel on (batch, rows, columns) inputs. The result is like the last of them."""
+    return _computed(Kind.BLOCK, inputs[-1].dtype, inputs[-1].shape, tuple(map(in_memory, inputs)), family)
+
+
 def host_call(
     function: Callable[..., NDArray[Any]], dtype: DType, shape: Shape, *inputs: Node, after: tuple[Node, ...]
 ) -> Node:
@@ -182,10 +203,10 @@ def host_call(
 def in_memory(node: Node) -> Node:
     """The same values, from a base that has a buffer."""
     base = node.base
+    if base.kind not in IMMEDIATE:
+        return node
     if base.kind is Kind.UNDEFINED or 0 in base.shape:
         base = constant(0, base.dtype)
-    if base.kind not in IMMEDIATE:
-        return view(base, node.layout)
     return view(Node(Kind.APPLY, base.dtype, base.layout, (base,), "copy"), node.layout)
 
 
@@ -200,6 +221,7 @@ def _computed(
 def _unfilled(node: Node) -> Node:
     """A buffer that was filled with one number reads as that number."""
     base = node.base
-    if base.kind is Kind.APPLY and base.detail == "copy" and base.inputs[0].base.kind in (Kind.CONSTANT, Kind.SCALAR):
+    is_copy = base.kind is Kind.APPLY and base.detail == "copy" and base.dtype is node.dtype
+    if is_copy and base.inputs[0].base.kind in (Kind.CONSTANT, Kind.SCALAR):
         return broadcast(base.inputs[0].base, node.shape)
     return node

@@ -45,6 +45,7 @@ class Op:
         self._body = body
         self._rules: list[tuple[Callable[..., Tensor], tuple[str, ...]] | None] | None = None
         self._operand_names: list[str] = []
+        self._is_variadic = False
 
     def derivatives(self, **rules: Callable[..., Tensor] | None) -> Op:
         """Give a rule for each operand, by name and in order: its cotangent, or None if it has none.
@@ -52,8 +53,14 @@ class Op:
         A rule asks for what it needs by naming its arguments: `grad` (the result's cotangent), `out` (the result),
         `like` (its own operand's dtype and layout), any operand, any parameter. Only what a needed rule names is kept.
         """
-        self._operand_names = list(rules)
+        self._operand_names, self._is_variadic = list(rules), False
         self._rules = [rule and (rule, tuple(inspect.signature(rule).parameters)) for rule in rules.values()]
+        return self
+
+    def derivative_of_each(self, rule: Callable[..., Tensor]) -> Op:
+        """One rule for any number of operands. It may also ask for `position`, its own operand's."""
+        self.derivatives(each=rule)
+        self._is_variadic = True
         return self
 
     def __call__(self, *operands: Tensor, **params: Hashable) -> Tensor:
@@ -68,6 +75,10 @@ class Op:
         if out.dtype.is_float:
             self._join_tape(out, operands, params)
         return out
+
+    def several(self, *operands: Tensor, **params: Hashable) -> list[Tensor]:
+        """Call a body that returns several tensors. Nothing joins the tape."""
+        return list(map(Tensor._of, self.evaluate([operand._live()._value for operand in operands], params)))
 
     def update(self, targets: Sequence[Tensor], *operands: Tensor, **params: Hashable) -> None:
         """Call `body(*targets, *operands)` and make its results the targets' values, in place where nobody can tell.
@@ -86,7 +97,7 @@ class Op:
             return self._record(scope.trace, values, params)
         key = (self, overwrite, *params.items(), *[value.signature() for value in values])
         program = _programs.get(key) or _programs.put(key, self._compile(values, params, overwrite))
-        stored = [value for value in values if type(value) is Stored]
+        stored = [value for value in values if isinstance(value, Stored)]
         return program.run(stored, [value.number for value in values if type(value) is Literal])
 
     def _record(self, trace: Trace, values: Sequence[Value], params: dict[str, Hashable]) -> Sequence[Value]:
@@ -111,13 +122,14 @@ class Op:
 
     def _join_tape(self, out: Tensor, operands: Sequence[Tensor], params: dict[str, Hashable]) -> None:
         assert self._rules is not None
-        rules = [rule if operand._origin else None for rule, operand in zip(self._rules, operands, strict=True)]
+        given = self._rules * len(operands) if self._is_variadic else self._rules
+        rules = [rule if operand._origin else None for rule, operand in zip(given, operands, strict=True)]
         if not any(rules):
             return
         asked = {name for rule in filter(None, rules) for name in rule[1]}
         kept = {
             name: Saved(share(operand._value), operand._origin)
-            for name, operand in zip(self._operand_names, operands, strict=True)
+            for name, operand in zip(self._operand_names, operands, strict=False)
             if name in asked
         }
         if "out" in asked:
@@ -127,12 +139,11 @@ class Op:
 
         def pullback(cotangents: dict[int, Tensor], saved: list[Tensor], wanted: list[bool]) -> list[Tensor | None]:
             offered: dict[str, Any] = {"grad": cotangents[0], **params, **dict(zip(names, saved, strict=True))}
-            return [
-                rule[0](*[like if name == "like" else offered[name] for name in rule[1]])
-                if rule and is_wanted
-                else None
-                for rule, like, is_wanted in zip(rules, likes, wanted, strict=True)
-            ]
+            results: list[Tensor | None] = []
+            for position, (rule, like, is_wanted) in enumerate(zip(rules, likes, wanted, strict=True)):
+                offered.update(like=like, position=position)
+                results.append(rule[0](*[offered[name] for name in rule[1]]) if rule and is_wanted else None)
+            return results
 
         parents = [operand._origin if rule else None for rule, operand in zip(rules, operands, strict=True)]
         out._origin = Origin(Entry(pullback, parents, list(kept.values())))
@@ -143,6 +154,7 @@ class Primitive(Op):
 
     def __init__(self, body: Callable[..., Node], name: str | None = None) -> None:
         super().__init__(body, name)
+        self._rules, self._is_variadic = [None], True  # until it is given rules, no gradient flows through it
 
     def _record(self, trace: Trace, values: Sequence[Value], params: dict[str, Hashable]) -> Sequence[Value]:
         return [trace.value(self._body(*map(trace.node, values), **params), values[0].device)]

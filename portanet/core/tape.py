@@ -62,6 +62,10 @@ class Leaf(Entry):
         self.tensor = None if tensor is None else weakref.ref(tensor)
 
 
+def collects_gradient(origin: Origin | None) -> bool:
+    return origin is not None and isinstance(origin.entry, Leaf) and origin.entry.tensor is not None
+
+
 def ancestry(entries: Iterable[Entry], *, since: int = 0) -> list[Entry]:
     """The entries and all that they came from, oldest first, leaving out those older than serial `since`."""
     seen = {entry for entry in entries if entry.serial >= since}

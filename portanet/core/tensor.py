@@ -11,18 +11,19 @@ from numpy.typing import NDArray
 
 from portanet import ops  # the one upward import: operators are ops
 from portanet.core.scope import scope
-from portanet.core.tape import Leaf, Origin
+from portanet.core.tape import Leaf, Origin, collects_gradient
 from portanet.core.values import Traced, Value, share
 from portanet.dtypes import DType, DTypeLike, bfloat16
 from portanet.engines.device import Device
-from portanet.errors import ArgumentError, DTypeError, GradientError, ShapeError
+from portanet.errors import ArgumentError, DTypeError, ExportError, GradientError, ShapeError
 from portanet.layout import Shape
 
 if TYPE_CHECKING:
     from portanet.core.placement import DeviceLike
 
-Operand: TypeAlias = "Tensor | NDArray[Any] | np.generic | bool | int | float"
 Axes: TypeAlias = int | Sequence[int] | None
+
+_DLPACK_HOST = (1, 0)
 
 
 class Tensor:
@@ -31,12 +32,13 @@ class Tensor:
     Every op returns a new tensor. `x[i] = v` and `x += v` change `x` and nothing else: no slice, and no saved value.
     """
 
-    __slots__ = ("__weakref__", "_grad", "_origin", "_value")
+    __slots__ = ("__weakref__", "_grad", "_origin", "_taken_from", "_value")
     __array_ufunc__ = None  # so that a NumPy array on the left of an operator leaves the work to the tensor
 
     _value: Value
     _origin: Origin | None
     _grad: Tensor | None
+    _taken_from: str  # set only where a write is often meant for the source: after indexing, and in a state_dict
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise DTypeError("a Tensor is not constructed directly; use pn.asarray(data)")
@@ -112,7 +114,7 @@ class Tensor:
         live = self._live()
         if wanted and not self.dtype.is_float:
             raise DTypeError(f"requires_grad: a tensor of {self.dtype} has no gradient; convert it to a float dtype")
-        if not wanted and live._origin is not None and not isinstance(live._origin.entry, Leaf):
+        if not wanted and live._origin is not None and not collects_gradient(live._origin):
             raise GradientError("requires_grad: this tensor was computed from one that needs a gradient; use detach()")
         live._origin = (live._origin or Origin(Leaf(live))) if wanted else None
 
@@ -136,7 +138,7 @@ class Tensor:
 
     def detach(self) -> Tensor:
         """The same values, through which no gradient flows."""
-        return Tensor._of(share(self._live()._value))
+        return ops.gradients.detach(self)
 
     # Reading, always as a host copy
 
@@ -149,6 +151,27 @@ class Tensor:
         if copy is False:
             raise ArgumentError("a tensor reaches NumPy only as a copy; leave out copy=False")
         return np.asarray(self.numpy(), dtype)
+
+    def __dlpack__(
+        self,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        if copy is False or stream is not None or dl_device not in (None, self.__dlpack_device__()):
+            raise ExportError(
+                "a tensor is exported only as a copy in host memory; leave out copy, stream and dl_device"
+            )
+        return self.numpy().__dlpack__() if max_version is None else self.numpy().__dlpack__(max_version=max_version)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _DLPACK_HOST
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
+        """The module `portanet`, for libraries that are written against the array API standard."""
+        return ops.inspection.namespace(api_version)
 
     def item(self) -> Any:
         """The only element, as a Python number."""
@@ -210,9 +233,7 @@ class Tensor:
     @property
     def T(self) -> Tensor:  # noqa: N802
         """The transpose of a matrix."""
-        if self.ndim != 2:
-            raise ShapeError(f"T: a tensor of shape {self.shape} is not a matrix; use mT, or permute")
-        return ops.views.matrix_transpose(self)
+        return ops.views.transpose(self)
 
     @property
     def mT(self) -> Tensor:  # noqa: N802
@@ -234,8 +255,7 @@ class Tensor:
 
     def squeeze(self, axis: Axes = None, **misnamed: Any) -> Tensor:
         """Without the given axes of length one, or by default without all of them."""
-        every = tuple(axis for axis, length in enumerate(self.shape) if length == 1)
-        return ops.views.squeeze(self, every if axis is None else axis, **misnamed)
+        return ops.views.squeeze_ones(self, **misnamed) if axis is None else ops.views.squeeze(self, axis, **misnamed)
 
     def __getitem__(self, key: Any) -> Tensor:
         return ops.indexing.get_item(self, key)
@@ -328,6 +348,42 @@ class Tensor:
     def __itruediv__(self, other: Operand) -> Self:
         return ops.writes.in_place(ops.arithmetic.divide, self, other)
 
+    def __floordiv__(self, other: Operand) -> Tensor:
+        return ops.rounding.floor_divide(self, other)
+
+    def __rfloordiv__(self, other: Operand) -> Tensor:
+        return ops.rounding.floor_divide(other, self)
+
+    def __ifloordiv__(self, other: Operand) -> Self:
+        return ops.writes.in_place(ops.rounding.floor_divide, self, other)
+
+    def __mod__(self, other: Operand) -> Tensor:
+        return ops.rounding.remainder(self, other)
+
+    def __rmod__(self, other: Operand) -> Tensor:
+        return ops.rounding.remainder(other, self)
+
+    def __imod__(self, other: Operand) -> Self:
+        return ops.writes.in_place(ops.rounding.remainder, self, other)
+
+    def __lshift__(self, other: Operand) -> Tensor:
+        return ops.bits.bitwise_left_shift(self, other)
+
+    def __rlshift__(self, other: Operand) -> Tensor:
+        return ops.bits.bitwise_left_shift(other, self)
+
+    def __ilshift__(self, other: Operand) -> Self:
+        return ops.writes.in_place(ops.bits.bitwise_left_shift, self, other)
+
+    def __rshift__(self, other: Operand) -> Tensor:
+        return ops.bits.bitwise_right_shift(self, other)
+
+    def __rrshift__(self, other: Operand) -> Tensor:
+        return ops.bits.bitwise_right_shift(other, self)
+
+    def __irshift__(self, other: Operand) -> Self:
+        return ops.writes.in_place(ops.bits.bitwise_right_shift, self, other)
+
     def __pow__(self, other: Operand) -> Tensor:
         return ops.powers.pow(self, other)
 
@@ -372,6 +428,9 @@ class Tensor:
 
     def __ixor__(self, other: Operand) -> Self:
         return ops.writes.in_place(ops.logic.bitwise_xor, self, other)
+
+
+Operand: TypeAlias = Tensor | NDArray[Any] | np.generic | bool | int | float
 
 
 def _numbers(given: tuple[int | Sequence[int], ...]) -> Any:

@@ -11,8 +11,8 @@ from portanet.core.program import dense_copy
 from portanet.core.scope import scope
 from portanet.core.tensor import Tensor
 from portanet.core.trace import forbid
-from portanet.core.values import Literal, Stored, Traced, escaped
-from portanet.dtypes import DType, as_dtype, float32
+from portanet.core.values import Literal, Stored, Traced, escaped, share
+from portanet.dtypes import DType, as_dtype, float32, int64
 from portanet.engines.device import Device
 from portanet.layout import Shape, contiguous
 
@@ -31,7 +31,7 @@ def download(tensor: Tensor) -> NDArray[Any]:
         "reading a tensor's value (item, numpy, `if x > 0`)",
         "return the tensor and read it outside, or choose between values with pn.where",
     )
-    value = tensor._live()._value
+    value = share(tensor._live()._value)
     if isinstance(value, Traced):
         raise escaped()
     if isinstance(value, Literal):
@@ -54,6 +54,13 @@ def literal(value: Any, dtype: DType, device: Device, shape: Shape = ()) -> Tens
     """One number as an operand. It has no buffer, so it is for ops to use and not to return."""
     device.require(dtype)
     return Tensor._of(Literal(as_number(value, dtype), dtype, contiguous(()).broadcast(shape), device))
+
+
+def step_number(step: int, device: Device) -> Tensor:
+    """An iteration's step as an `int64` operand. Unlike a literal, it is not compiled into kernels under jit."""
+    if scope.trace is None:
+        return literal(step, int64, device)
+    return Tensor._of(scope.trace.value(nodes.step(step), device))
 
 
 def followed(read: Callable[[], float], dtype: DType, device: Device) -> Tensor:

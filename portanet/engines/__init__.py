@@ -1,4 +1,4 @@
-"""Everything that an engine is written against. docs/engines.md explains it."""
+"""Everything that an engine is written against. docs/engine-interface.md explains it."""
 
 from portanet.engines.device import Device
 from portanet.engines.disk_cache import DiskCache
@@ -20,11 +20,21 @@ from portanet.engines.scalar import (
     ScalarProgram,
     Store,
 )
-from portanet.engines.specs import GatherSpec, KernelSpec, MapSpec, MatmulSpec, ReduceSpec, ScatterSpec
+from portanet.engines.specs import (
+    CholeskySpec,
+    GatherSpec,
+    KernelSpec,
+    MapSpec,
+    MatmulSpec,
+    ReduceSpec,
+    ScatterSpec,
+    TriangularSolveSpec,
+)
 
 __all__ = [
-    "INTERFACE_VERSION", "PRIMITIVES", "Accumulator", "Apply", "Buffer", "Check", "ComputeEngine", "Constant", "Device",
+    "INTERFACE_VERSION", "PRIMITIVES", "Accumulator", "Apply", "Buffer", "Check", "CholeskySpec",
+    "ComputeEngine", "Constant", "Device",
     "DeviceInfo", "DeviceReport", "DiskCache", "EngineFactory", "Evaluator", "GatherSpec", "Index", "Instruction",
     "Kernel", "KernelSpec", "Load", "MapSpec", "MatmulSpec", "Operand", "ReduceSpec", "Region", "Scalar",
-    "ScalarProgram", "ScatterSpec", "Store", "available", "hookimpl", "host_view", "survey",
+    "ScalarProgram", "ScatterSpec", "Store", "TriangularSolveSpec", "available", "hookimpl", "host_view", "survey",
 ]  # fmt: skip

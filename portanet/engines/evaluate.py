@@ -7,7 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from portanet.dtypes import DType, int64
+from portanet.engines.erf import erf
 from portanet.engines.scalar import (
+    PRIMITIVES,
     Accumulator,
     Apply,
     Check,
@@ -26,15 +28,15 @@ Array: TypeAlias = NDArray[Any]
 HostRegion: TypeAlias = tuple[Any, int]  # an object with the buffer protocol, and an offset in elements
 
 UFUNCS: dict[str, Any] = {
-    **{name: getattr(np, name) for name in ["add", "subtract", "multiply", "divide", "negative", "abs"]},
-    **{name: getattr(np, name) for name in ["sqrt", "exp", "expm1", "log", "log1p", "tanh"]},
-    **{name: getattr(np, name) for name in ["maximum", "minimum", "equal", "not_equal", "less", "less_equal"]},
-    "pow": np.power,
+    **{name: getattr(np, name) for name in PRIMITIVES if hasattr(np, name)},
+    "erf": erf,
+    "quotient": lambda x, y: np.floor_divide(x - np.fmod(x, y), y),
+    "shift_left": np.left_shift,
+    "shift_right": np.right_shift,
     "and": np.bitwise_and,
     "or": np.bitwise_or,
     "xor": np.bitwise_xor,
     "not": np.invert,
-    "where": np.where,
 }
 
 
@@ -123,7 +125,7 @@ def _sources(instruction: Instruction) -> tuple[int, ...]:
 def _cast(values: Array, dtype: DType) -> Array:
     if dtype.is_integer and values.dtype.kind == "f":
         # NumPy leaves NaN and out-of-range values to the processor; here they give zero and the nearest limit.
-        limits = np.iinfo(dtype.numpy)
+        limits = dtype.limits
         too_high = values >= float(limits.max + 1)
         inside = np.where(too_high | np.isnan(values), 0, np.maximum(values, limits.min)).astype(dtype.numpy)
         return np.where(too_high, dtype.numpy.type(limits.max), inside)

@@ -1,25 +1,31 @@
-"""The fault word: how a kernel reports a bad index without making the host wait."""
+"""The fault word: how a kernel reports a bad index or pivot without making the host wait."""
 
 import zlib
+from typing import NamedTuple
 
 import numpy as np
 
 from portanet.engines.interface import ComputeEngine
 from portanet.engines.pool import Storage
-from portanet.errors import IndexingError
-
-_messages: dict[int, str] = {}
+from portanet.errors import PortanetError
 
 
-def fault_code(message: str) -> int:
-    """The code that stands for `message`, in which `{}` marks the bad value.
+class Fault(NamedTuple):
+    """An error that a kernel may find. In `message`, `{}` marks the bad value."""
 
-    It is a hash, not a counter, so that a kernel's source is the same in every run and stays cached.
-    """
-    code = zlib.crc32(message.encode()) >> 1 or 1
-    while _messages.setdefault(code, message) != message:
-        code = code % 0x7FFFFFFF + 1
-    return code
+    error: type[PortanetError]
+    message: str
+
+    @property
+    def code(self) -> int:
+        """A hash, not a counter, so that a kernel's source is the same in every run and stays cached."""
+        code = zlib.crc32(self.message.encode()) >> 1 or 1
+        while _faults.setdefault(code, self) != self:
+            code = code % 0x7FFFFFFF + 1
+        return code
+
+
+_faults: dict[int, Fault] = {}
 
 
 class FaultWord:
@@ -33,7 +39,7 @@ class FaultWord:
         self.unread = False  # whether a kernel that could fault was launched since the last look
         self._clear()
 
-    def raise_if_set(self) -> None:
+    def raise_if_set(self, *, is_prompt: bool = False) -> None:
         if not self.unread:
             return
         self.unread = False
@@ -42,10 +48,9 @@ class FaultWord:
         code, value = words.tolist()
         if code:
             self._clear()
-            raise IndexingError(
-                f"{_messages[code].format(value)}. This was found on the device, after the call returned; "
-                "parameter updates since then were skipped"
-            )
+            error, message = _faults[code]
+            late = ". This was found on the device, after the call returned; parameter updates since were skipped"
+            raise error(message.format(value) + ("" if is_prompt else late))
 
     def _clear(self) -> None:
         self._engine.upload(self.storage.buffer, np.zeros(self.NBYTES, np.uint8))

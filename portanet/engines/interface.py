@@ -33,6 +33,8 @@ class DeviceInfo:
     """Bytes in one buffer, if limited."""
     max_operands: int = 48
     """Fusion keeps a kernel's regions and scalars, together, to this many."""
+    optional_families: frozenset[type[KernelSpec]] = frozenset()
+    """The specs that the engine compiles beyond the required five. The core decomposes the others."""
     float64: bool = True
     subnormals: bool = True
     """False if `float32` subnormals may flush to zero."""

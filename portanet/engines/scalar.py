@@ -11,17 +11,22 @@ from typing import Any, Self, TypeAlias
 
 import numpy as np
 
-from portanet.dtypes import DType, int64
+from portanet.dtypes import DType, int64, integer_type
 from portanet.layout import Shape, Strides
 
-# Each primitive, with the kinds of dtype that it is given. docs/engines.md defines their results.
+# Each primitive, with the kinds of dtype that it is given. docs/engine-interface.md defines their results.
 _FLOAT = ("float",)
 _NUMBER = ("int", "uint", "float")
+_INTEGER = ("int", "uint")
 _BITS = ("bool", "int", "uint")
 _ANY = ("bool", "int", "uint", "float")
 PRIMITIVES: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(["add", "subtract", "multiply", "negative", "abs"], _NUMBER),
-    **dict.fromkeys(["divide", "pow", "sqrt", "exp", "expm1", "log", "log1p", "tanh"], _FLOAT),
+    **dict.fromkeys(["divide", "fmod", "floor", "rint", "copysign", "pow", "sqrt", "cbrt", "hypot", "erf"], _FLOAT),
+    **dict.fromkeys(["exp", "expm1", "log", "log1p", "log2", "log10"], _FLOAT),
+    **dict.fromkeys(["sin", "cos", "tan", "asin", "acos", "atan", "atan2"], _FLOAT),
+    **dict.fromkeys(["sinh", "cosh", "tanh", "asinh", "acosh", "atanh"], _FLOAT),
+    **dict.fromkeys(["quotient", "shift_left", "shift_right"], _INTEGER),
     **dict.fromkeys(["and", "or", "xor", "not"], _BITS),
     **dict.fromkeys(["maximum", "minimum", "equal", "not_equal", "less", "less_equal", "where", "cast"], _ANY),
 }
@@ -34,6 +39,10 @@ class Operand:
     slot: int
     dtype: DType
     strides: Strides
+
+    def as_bits(self) -> "Operand":
+        """The same memory as unsigned integers, for elements that are only moved."""
+        return replace(self, dtype=integer_type(self.dtype.itemsize, signed=False))
 
 
 @dataclass(frozen=True, slots=True)

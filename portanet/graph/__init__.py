@@ -1,3 +1,5 @@
-"""Fronts on the compiler."""
+"""Symbolic graphs: build an expression of variables, differentiate it, and feed it. `pn.jit` is built here too."""
 
-__all__: list[str] = []
+from portanet.graph.symbolic import Executor, gradient, var
+
+__all__ = ["Executor", "gradient", "var"]

@@ -8,20 +8,23 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from portanet.ops import (
         arithmetic,
+        bits,
         casting,
         creation,
         gradients,
         indexing,
+        inspection,
         logic,
         operands,
         powers,
         products,
         reductions,
+        rounding,
         views,
         writes,
     )
 
     __all__ = [
-        "arithmetic", "casting", "creation", "gradients", "indexing", "logic", "operands", "powers", "products",
-        "reductions", "views", "writes",
+        "arithmetic", "bits", "casting", "creation", "gradients", "indexing", "inspection", "logic", "operands",
+        "powers", "products", "reductions", "rounding", "views", "writes",
     ]  # fmt: skip

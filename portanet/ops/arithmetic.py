@@ -2,17 +2,18 @@
 
 from portanet.core.dispatch import Op
 from portanet.core.tensor import Operand, Tensor
-from portanet.dtypes import bool_
+from portanet.dtypes import DType, bool_
 from portanet.ops.logic import where
-from portanet.ops.operands import as_tensor, require
+from portanet.ops.operands import as_tensor, common_shape, require, unify
 from portanet.ops.operation import operation
 from portanet.ops.pointwise import ANY, FLOATS, NUMBERS, elementwise, scalar_op
-from portanet.ops.primitives import reshape
+from portanet.ops.primitives import cast, reshape
 
 _add = scalar_op("add").derivatives(x=lambda grad: grad, y=lambda grad: grad)
 _subtract = scalar_op("subtract").derivatives(x=lambda grad: grad, y=lambda grad: -grad)
 _multiply = scalar_op("multiply").derivatives(x=lambda grad, y: grad * y, y=lambda grad, x: grad * x)
 _divide = scalar_op("divide").derivatives(x=lambda grad, y: grad / y, y=lambda grad, y, out: -(grad / y) * out)
+_reciprocal = Op(lambda x: 1 / x).derivatives(x=lambda grad, out: -grad * out * out)
 _negative = scalar_op("negative").derivatives(x=lambda grad: -grad)
 _abs = scalar_op("abs").derivatives(x=lambda grad, x: where(x == 0, 0, where(x < 0, -grad, grad)))
 
@@ -75,9 +76,7 @@ def negative(x: Tensor, /) -> Tensor:
 @operation()
 def positive(x: Tensor, /) -> Tensor:
     """+x, which is x."""
-    x = as_tensor("positive", x)
-    require("positive", x.dtype, NUMBERS)
-    return reshape(x, x.shape)
+    return _unchanged("positive", x)
 
 
 @operation()
@@ -96,3 +95,60 @@ def maximum(x1: Operand, x2: Operand, /) -> Tensor:
 def minimum(x1: Operand, x2: Operand, /) -> Tensor:
     """The smaller of x1 and x2, or NaN if either is. A tie shares the gradient."""
     return elementwise("minimum", _minimum, ANY, x1, x2)
+
+
+@operation()
+def reciprocal(x: Tensor, /) -> Tensor:
+    """1 / x. Integers and bools give `float32`."""
+    return elementwise("reciprocal", _reciprocal, FLOATS, x)
+
+
+@operation()
+def clip(x: Tensor, /, min: Operand | None = None, max: Operand | None = None) -> Tensor:
+    """x raised to `min`, then lowered to `max`, or NaN if any of them is. At a bound, the gradient goes to x.
+
+    The result has the dtype of x, unless x holds integers and a bound is a float.
+    """
+    x = as_tensor("clip", x)
+    require("clip", x.dtype, NUMBERS)
+    bounds = [_within_limits(bound, x.dtype) for bound in (min, max) if bound is not None]
+    dtype, tensors = unify("clip", x, *bounds)
+    result = x.dtype if x.dtype.is_float or not dtype.is_float else dtype
+    return _clip(*tensors, has_lower=min is not None, dtype=result) if bounds else reshape(x, x.shape)
+
+
+def _within_limits(bound: Operand, dtype: DType) -> Operand:
+    if not (isinstance(bound, int) and dtype.is_integer):
+        return bound
+    limits = dtype.limits
+    return int(sorted([limits.min, bound, limits.max])[1])
+
+
+@Op
+def _clip(x: Tensor, *bounds: Tensor, has_lower: bool, dtype: DType) -> Tensor:
+    common_shape("clip", x.shape, *[bound.shape for bound in bounds])
+    for position, bound in enumerate(bounds):
+        is_beyond = x < bound if has_lower and position == 0 else x > bound
+        x = where(is_beyond | (bound != bound), bound, x)
+    return cast(x, dtype)
+
+
+@operation()
+def real(x: Tensor, /) -> Tensor:
+    """x itself, as there are no complex dtypes."""
+    return _unchanged("real", x)
+
+
+@operation()
+def conj(x: Tensor, /) -> Tensor:
+    """x itself, as there are no complex dtypes."""
+    return _unchanged("conj", x)
+
+
+def _unchanged(name: str, x: Tensor) -> Tensor:
+    x = as_tensor(name, x)
+    require(name, x.dtype, NUMBERS)
+    return reshape(x, x.shape)
+
+
+negate = negative

@@ -14,7 +14,7 @@ from portanet.core.tensor import Tensor
 from portanet.core.trace import forbid
 from portanet.core.transfer import download, literal, upload
 from portanet.dtypes import DType, DTypeLike, as_dtype, float32, float64, int64
-from portanet.errors import ArgumentError, DTypeError, EngineError, ShapeError
+from portanet.errors import ArgumentError, DTypeError, EngineError, ExportError, ShapeError
 from portanet.ops import primitives
 from portanet.ops.casting import astype
 from portanet.ops.operands import as_shape, as_tensor, from_host, result_dtype
@@ -77,11 +77,28 @@ def _holds_float64(obj: Any) -> bool:
     return isinstance(obj, Tensor) and obj.dtype is float64
 
 
+@operation(compute="nothing")
+def from_dlpack(x: Any, /, *, device: DeviceLike | None = None, copy: bool | None = None) -> Tensor:
+    """A copy of another library's array, which must be able to put it in host memory."""
+    if isinstance(x, Tensor):
+        return asarray(x, device=device, copy=copy)
+    if copy is False:
+        raise ExportError("from_dlpack: memory from outside portanet is always copied; leave out copy=False")
+    if not hasattr(x, "__dlpack__"):
+        raise DTypeError(f"from_dlpack: a {type(x).__name__} does not support DLPack; use pn.asarray")
+    try:
+        array = np.from_dlpack(x)
+    except (BufferError, RuntimeError) as error:
+        raise ExportError(f"from_dlpack: {error}; move it to the host, and convert bfloat16 to float32") from None
+    return asarray(array, device=device)
+
+
 def with_gradient(tensor: Tensor, wanted: bool = True) -> Tensor:
     tensor.requires_grad = wanted
     return tensor
 
 
+@operation(compute="nothing")
 def to_device(x: Tensor, device: DeviceLike, *, stream: None = None) -> Tensor:
     if stream is not None:
         raise ArgumentError("to_device: a device has one queue, and no streams; leave out stream")
@@ -145,6 +162,18 @@ def ones(
 ) -> Tensor:
     """Ones of `shape`, by default `float32`."""
     return full(as_shape("ones", shape), 1, dtype=dtype or float32, device=device, requires_grad=requires_grad)
+
+
+@operation()
+def empty(shape: int | Sequence[int], *, dtype: DTypeLike | None = None, device: DeviceLike | None = None) -> Tensor:
+    """A tensor of `shape` to write into. It holds zeros, so that no result depends on what memory held before."""
+    return zeros(as_shape("empty", shape), dtype=dtype, device=device)
+
+
+@operation(compute="nothing")
+def empty_like(x: Tensor, /, *, dtype: DTypeLike | None = None, device: DeviceLike | None = None) -> Tensor:
+    """`empty` in the shape of `x`, and by default in its dtype and on its device."""
+    return full_like(x, 0, dtype=dtype, device=device)
 
 
 @operation(compute="nothing")

@@ -8,13 +8,15 @@ from portanet.core.tensor import Tensor
 from portanet.core.transfer import literal
 from portanet.dtypes import bool_
 from portanet.engines.device import Device
+from portanet.engines.faults import Fault
+from portanet.errors import IndexingError, PortanetError
 
 
 @Primitive
-def check(holds: Node, value: Node, *, message: str) -> Node:
-    """The `int64` `value` where `holds`. Elsewhere zero, and an error with `message`, whose `{}` is the value."""
+def check(holds: Node, value: Node, *, message: str, error: type[PortanetError] = IndexingError) -> Node:
+    """The `int64` `value` where `holds`. Elsewhere zero, and `error` with `message`, whose `{}` is the value."""
     assert scope.trace is not None
-    return scope.trace.effect(Kind.CHECK, lambda after: nodes.check(holds, value, message, after))
+    return scope.trace.effect(Kind.CHECK, lambda after: nodes.check(holds, value, Fault(error, message), after))
 
 
 @Primitive
@@ -26,3 +28,10 @@ def _no_fault(anywhere: Node) -> Node:
 def no_fault(device: Device) -> Tensor:
     """Whether no error is waiting to be raised. An update made from bad indices would spoil a model, so updates ask."""
     return _no_fault(literal(False, bool_, device))
+
+
+def promptly(result: Tensor) -> Tensor:
+    """Wait for an eager op's checks, so that its error is raised at the call and can be caught there."""
+    if scope.trace is None:
+        result.device.fault_word.raise_if_set(is_prompt=True)
+    return result

@@ -5,16 +5,18 @@ from math import prod
 from portanet.compiler import nodes
 from portanet.compiler.nodes import Node
 from portanet.core.dispatch import Op, Primitive
-from portanet.core.tensor import Tensor
+from portanet.core.tensor import Operand, Tensor
+from portanet.core.trace import forbid
 from portanet.dtypes import int64
-from portanet.errors import IndexingError, ShapeError
+from portanet.errors import ArgumentError, IndexingError, ShapeError
 from portanet.layout import Shape
 from portanet.ops.faults import check
 from portanet.ops.logic import where
-from portanet.ops.operands import as_axis, as_tensor, common_shape, on_device_of, require, result_dtype
+from portanet.ops.operands import as_axis, as_integer, as_tensor, common_shape, on_device_of, require, result_dtype
 from portanet.ops.operation import operation
-from portanet.ops.pointwise import INTEGERS
-from portanet.ops.primitives import broadcast, cast, positions, reshape, zero
+from portanet.ops.pointwise import INTEGERS, NUMBERS
+from portanet.ops.primitives import along, broadcast, cast, insert, positions, positions_along, reshape, select, zero
+from portanet.ops.views import fitted
 
 
 @Primitive
@@ -44,7 +46,7 @@ def put_at(target: Tensor, indices: Tensor, updates: Tensor, *, axis: int) -> Te
 
 @Op
 def _to_winners(grad: Tensor, indices: Tensor, *, axis: int) -> Tensor:
-    turns = broadcast(along(positions(indices.shape[axis], grad.device), axis, grad.ndim), indices.shape)
+    turns = broadcast(positions_along(indices, axis), indices.shape)
     winners = put_at(zero(turns, grad.shape), indices, turns, axis=axis)
     return where(gather(winners, indices, axis=axis) == turns, gather(grad, indices, axis=axis), 0)
 
@@ -60,11 +62,6 @@ put_at.derivatives(
     indices=None,
     updates=lambda grad, indices, axis: _to_winners(grad, indices, axis=axis),
 )
-
-
-def along(vector: Tensor, axis: int, ndim: int) -> Tensor:
-    """The elements of `vector` laid along one axis, ready to broadcast along the others."""
-    return reshape(vector, tuple([vector.size if each == axis else 1 for each in range(ndim)]))
 
 
 def with_length(shape: Shape, axis: int, *lengths: int) -> Shape:
@@ -125,3 +122,52 @@ def take_along_axis(x: Tensor, indices: Tensor, /, *, axis: int = -1) -> Tensor:
     safe = checked(indices, name="take_along_axis", length=x.shape[axis])
     x, safe = (broadcast(each, with_length(others, axis, each.shape[axis])) for each in (x, safe))
     return gather(x, safe, axis=axis)
+
+
+@operation()
+def scatter_add(x: Tensor, indices: Tensor, updates: Operand, /, axis: int = 0) -> Tensor:
+    """`x` with each `updates[..., i, ...]` added at `[..., indices[..., i, ...], ...]`, in order, in the dtype of `x`.
+
+    `indices` has as many axes as `x`, and is no longer on the others. `updates` broadcasts to its shape.
+    """
+    x = as_tensor("scatter_add", x)
+    require("scatter_add", x.dtype, NUMBERS)
+    indices, axis = as_indices("scatter_add", x, indices), as_axis("scatter_add", axis, x.ndim)
+    lengths = zip(with_length(indices.shape, axis, 0), x.shape, strict=False)
+    if indices.ndim != x.ndim or any(used > length for used, length in lengths):
+        raise ShapeError(
+            f"scatter_add: indices of shape {indices.shape} do not fit in {x.shape}, but along axis {axis}"
+        )
+    updates = on_device_of("scatter_add", x, updates, x.dtype)
+    return _scatter_add(x, indices, broadcast(updates, fitted("scatter_add", updates, indices.shape)), axis=axis)
+
+
+@Op
+def _scatter_add(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int) -> Tensor:
+    safe = checked(indices, name="scatter_add", length=x.shape[axis])
+    covered = with_length(indices.shape, axis, x.shape[axis])
+    if covered == x.shape:
+        return add_at(x, safe, cast(updates, x.dtype), axis=axis)
+    ranges = tuple(map(range, covered))
+    return insert(x, add_at(select(x, ranges=ranges), safe, cast(updates, x.dtype), axis=axis), ranges=ranges)
+
+
+@operation()
+def one_hot(x: Tensor, /, num_classes: int = -1) -> Tensor:
+    """`int64` of shape (..., num_classes): 1 at each element's class, else 0. −1 takes one more than the largest."""
+    x, num_classes = as_tensor("one_hot", x), as_integer("one_hot", "num_classes", num_classes)
+    require("one_hot", x.dtype, INTEGERS)
+    if num_classes == -1:
+        forbid("one_hot without num_classes, whose shape depends on values,", "pass num_classes")
+        num_classes = int(x.max()) + 1
+    if num_classes <= 0:
+        raise ArgumentError(f"one_hot: there cannot be {num_classes} classes; pass a positive num_classes")
+    return _one_hot(x, count=num_classes)
+
+
+@Op
+def _one_hot(x: Tensor, *, count: int) -> Tensor:
+    wide = cast(x, int64)
+    message = f"one_hot: {{}} is not one of the {count} classes; use 0 to {count - 1}"
+    classes = check((wide >= 0) & (wide < count), wide, message=message)
+    return cast(reshape(classes, (*x.shape, 1)) == positions(count, x.device), int64)

@@ -6,9 +6,10 @@ from portanet.core.scope import scope
 from portanet.core.tape import Leaf
 from portanet.core.tensor import Tensor
 from portanet.core.transfer import literal
-from portanet.core.values import Literal
+from portanet.core.values import Literal, share
 from portanet.errors import DTypeError, GradientError, ShapeError, TraceError
 from portanet.ops.operands import on_device_of
+from portanet.ops.operation import operation
 from portanet.ops.primitives import cast, copy
 
 
@@ -39,6 +40,11 @@ def backward(x: Tensor, cotangent: Tensor | None, *, retain_graph: bool) -> None
             tensor = leaf.tensor()
             if tensor is not None and tensor._origin is not None and tensor._origin.entry is leaf:
                 tensor.grad = own(gradient) if tensor.grad is None else tensor.grad + gradient
+
+
+@operation(compute="nothing")
+def detach(x: Tensor) -> Tensor:
+    return Tensor._of(share(x._live()._value))
 
 
 def own(gradient: Tensor) -> Tensor:

@@ -7,17 +7,19 @@ from typing import Any
 
 import numpy as np
 
+from portanet.core import lost_writes
 from portanet.core.dispatch import Op
 from portanet.core.tensor import Tensor
+from portanet.dtypes import bool_
 from portanet.errors import IndexingError, ShapeError
 from portanet.layout import Shape
 from portanet.ops import writes
-from portanet.ops.gathering import along, checked, gather, in_range, put_at, take_checked, with_length
-from portanet.ops.keys import Key, parse_key
+from portanet.ops.gathering import checked, gather, in_range, put_at, take_checked, with_length
+from portanet.ops.keys import Key, is_mask, parse_key
 from portanet.ops.logic import where
 from portanet.ops.operands import common_shape, on_device_of, result_dtype
 from portanet.ops.operation import operation
-from portanet.ops.primitives import broadcast, cast, copy, insert, inverse, permute, reshape, select
+from portanet.ops.primitives import along, broadcast, cast, copy, insert, inverse, permute, reshape, select
 from portanet.ops.reductions import smallest
 from portanet.ops.views import fitted
 
@@ -26,7 +28,9 @@ from portanet.ops.views import fitted
 def get_item(x: Tensor, key: Any) -> Tensor:
     parsed, indices = parse_key(x, key)
     view = reshape(select(x, ranges=parsed.ranges), parsed.shape)
-    return _pick(view, *indices, axes=parsed.indexed_axes, destination=parsed.destination) if indices else view
+    result = _pick(view, *indices, axes=parsed.indexed_axes, destination=parsed.destination) if indices else view
+    result._taken_from = lost_writes.INDEXING
+    return result
 
 
 @Op
@@ -35,11 +39,22 @@ def _pick(view: Tensor, *indices: Tensor, axes: tuple[int, ...], destination: in
     return take_checked(merged, _flat_index(view.shape, axes, indices), axis=destination)
 
 
-def set_item(x: Tensor, key: Any, value: Any) -> None:
-    parsed, indices = parse_key(x, key)
+def set_item(x: Tensor, key: Any, value: Any, *, may_skip: bool = True) -> None:
     value = np.asarray(value) if isinstance(value, list | tuple) else value
     result_dtype([value])
-    writes.overwrite(x, _assigned, on_device_of("assignment", x, value, x.dtype), *indices, key=parsed)
+    value = on_device_of("assignment", x, value, x.dtype)
+    if is_mask(key) and key.shape == x.shape[: key.ndim] and value.ndim <= x.ndim - key.ndim:
+        # Every picked place gets the same, so they need not be counted, and this works under jit.
+        writes.overwrite(x, _filled, on_device_of("index", x, key, bool_), value, may_skip=may_skip)
+    else:
+        parsed, indices = parse_key(x, key)
+        writes.overwrite(x, _assigned, value, *indices, may_skip=may_skip, key=parsed)
+
+
+@Op
+def _filled(x: Tensor, mask: Tensor, value: Tensor) -> Tensor:
+    spread = reshape(mask, mask.shape + (1,) * (x.ndim - mask.ndim))
+    return where(spread, _stretched(cast(value, x.dtype), x.shape[mask.ndim :]), x)
 
 
 @Op

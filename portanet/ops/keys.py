@@ -12,8 +12,9 @@ from portanet.errors import IndexingError
 from portanet.layout import Shape
 from portanet.ops.gathering import out_of_range
 from portanet.ops.operands import on_device_of
+from portanet.ops.sets import nonzero_for
 
-_ALLOWED = "use integers, slices, None, ... or integer arrays"
+_ALLOWED = "use integers, slices, None, ..., or arrays of integers or bools"
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Key:
 def parse_key(x: Tensor, key: Any) -> tuple[Key, list[Tensor]]:
     """The key, and its index arrays as tensors."""
     parts = [_as_part(part) for part in (key if isinstance(key, tuple) else (key,))]
-    spare = x.ndim - sum(part is not None and part is not Ellipsis for part in parts)
+    spare = x.ndim - sum(map(_axes_taken, parts))
     ellipses = sum(part is Ellipsis for part in parts)
     if spare < 0:
         raise IndexingError(f"index: {x.ndim - spare} indices are too many for a tensor of shape {x.shape}")
@@ -50,6 +51,12 @@ def parse_key(x: Tensor, key: Any) -> tuple[Key, list[Tensor]]:
         if part is None:
             shape.append(1)
             continue
+        if is_mask(part):
+            lengths = x.shape[len(ranges) : len(ranges) + _axes_taken(part)]
+            arrays |= dict(enumerate(_mask_indices(x, part, lengths), len(shape)))
+            ranges += map(range, lengths)
+            shape += lengths or (1,)
+            continue
         for length in x.shape[len(ranges) : len(ranges) + (spare if part is Ellipsis else 1)]:
             if isinstance(part, int):
                 ranges.append(range(position := _position(part, length), position + 1))
@@ -66,13 +73,32 @@ def _as_part(part: Any) -> Any:
         return part
     if isinstance(part, list | tuple | range):
         part = np.asarray(part) if len(part) else np.empty(0, np.int64)
+    if isinstance(part, bool | np.bool_):
+        return np.asarray(part)
     if isinstance(part, Tensor | np.ndarray):
-        if part.dtype.is_integer if isinstance(part, Tensor) else part.dtype.kind in "iu":
+        if part.dtype.kind in ("bool", "int", "uint", "b", "i", "u"):
             return part
         raise IndexingError(f"index: an array of {part.dtype} cannot index; {_ALLOWED}")
-    if isinstance(part, bool | np.bool_) or not hasattr(part, "__index__"):
+    if not hasattr(part, "__index__"):
         raise IndexingError(f"index: {part!r} cannot index; {_ALLOWED}")
     return operator.index(part)
+
+
+def is_mask(part: Any) -> bool:
+    return isinstance(part, Tensor | np.ndarray) and part.dtype.name == "bool"
+
+
+def _axes_taken(part: Any) -> int:
+    return int(part.ndim) if is_mask(part) else int(part is not None and part is not Ellipsis)
+
+
+def _mask_indices(x: Tensor, mask: Any, lengths: Shape) -> list[Tensor]:
+    """A 0-d mask indexes a new axis of length one."""
+    if mask.shape != lengths:
+        raise IndexingError(f"index: a mask of shape {mask.shape} does not match the axes {lengths} that it indexes")
+    mask = mask.reshape(lengths or (1,))
+    found = nonzero_for("indexing with a mask", mask) if isinstance(mask, Tensor) else np.nonzero(mask)
+    return [on_device_of("index", x, each, int64) for each in found]
 
 
 def _position(index: int, length: int) -> int:

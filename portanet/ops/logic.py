@@ -12,6 +12,10 @@ from portanet.ops.primitives import broadcast, cast
 _equal, _not_equal = scalar_op("equal", bool_), scalar_op("not_equal", bool_)
 _less, _less_equal = scalar_op("less", bool_), scalar_op("less_equal", bool_)
 _and, _or, _xor, _not = (scalar_op(name) for name in ("and", "or", "xor", "not"))
+_both = Op(lambda x, y: _and(cast(x, bool_), cast(y, bool_)))
+_either = Op(lambda x, y: _or(cast(x, bool_), cast(y, bool_)))
+_just_one = Op(lambda x, y: _xor(cast(x, bool_), cast(y, bool_)))
+_neither = Op(lambda x: _not(cast(x, bool_)))
 _where = scalar_op("where")
 
 
@@ -95,3 +99,27 @@ _where.derivatives(
     x=lambda grad, condition: where(condition, grad, 0),
     y=lambda grad, condition: where(condition, 0, grad),
 )
+
+
+@operation()
+def logical_and(x1: Operand, x2: Operand, /) -> Tensor:
+    """Whether both are non-zero."""
+    return elementwise("logical_and", _both, ANY, x1, x2)
+
+
+@operation()
+def logical_or(x1: Operand, x2: Operand, /) -> Tensor:
+    """Whether either is non-zero."""
+    return elementwise("logical_or", _either, ANY, x1, x2)
+
+
+@operation()
+def logical_xor(x1: Operand, x2: Operand, /) -> Tensor:
+    """Whether just one is non-zero."""
+    return elementwise("logical_xor", _just_one, ANY, x1, x2)
+
+
+@operation()
+def logical_not(x: Tensor, /) -> Tensor:
+    """Whether x is zero."""
+    return elementwise("logical_not", _neither, ANY, x)

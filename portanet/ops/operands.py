@@ -51,8 +51,8 @@ def result_dtype(values: Sequence[object]) -> DType:
     firm: list[DType] = []
     adaptable = bool_
     for value in values:
-        if isinstance(value, Tensor):
-            firm.append(value.dtype)
+        if isinstance(value, Tensor | DType):
+            firm.append(value if isinstance(value, DType) else value.dtype)
         elif isinstance(value, np.ndarray | np.generic) and not as_dtype(value.dtype).is_float:
             firm.append(as_dtype(value.dtype))
         elif isinstance(value, float | np.ndarray | np.generic):

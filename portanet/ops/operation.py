@@ -1,11 +1,12 @@
-"""The decorator on every public op: the one place where the precision slots apply."""
+"""The decorator on every public op: where a call on graph nodes is put off, and where the precision slots apply."""
 
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, Literal, ParamSpec, TypeVar
+from typing import Any, Literal, ParamSpec, TypeVar, cast
 
 from portanet.core.parameter import Parameter
 from portanet.core.scope import scope
+from portanet.core.symbol import Symbol, holds_symbol
 from portanet.core.tensor import Tensor
 from portanet.dtypes import DType, float64
 from portanet.errors import DTypeError
@@ -31,11 +32,14 @@ def operation(
             if kwargs and not pytorch_names and not _OUR_NAMES.keys().isdisjoint(kwargs):
                 wrong = next(name for name in kwargs if name in _OUR_NAMES)
                 raise DTypeError(f"{function.__name__}: there is no argument {wrong}=; write {_OUR_NAMES[wrong]}=")
+            if Symbol.is_in_use and holds_symbol((*args, *kwargs.values())):
+                return cast(R, Symbol(op, args, kwargs))
             if governed is not None and (slots := scope.slots) is not None:
                 args = tuple([_read_as(arg, governed, slots.compute) for arg in args])
                 kwargs = {name: _read_as(arg, governed, slots.compute) for name, arg in kwargs.items()}
             return function(*args, **kwargs)
 
+        vars(op)["is_op"] = True
         return op
 
     return decorate

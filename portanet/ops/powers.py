@@ -1,7 +1,11 @@
 """Powers, roots, exponentials and logarithms. But for `pow` and `square`, integers and bools give `float32`."""
 
+import math
+
 from portanet.core.dispatch import Op
 from portanet.core.tensor import Operand, Tensor
+from portanet.ops.arithmetic import maximum, minimum
+from portanet.ops.bits import shifted_right
 from portanet.ops.logic import where
 from portanet.ops.operation import operation
 from portanet.ops.pointwise import FLOATS, NUMBERS, elementwise, scalar_op
@@ -12,7 +16,15 @@ _exp = scalar_op("exp").derivatives(x=lambda grad, out: grad * out)
 _expm1 = scalar_op("expm1").derivatives(x=lambda grad, x: grad * _exp(x))
 _log = scalar_op("log").derivatives(x=lambda grad, x: grad / x)
 _log1p = scalar_op("log1p").derivatives(x=lambda grad, x: grad / (1 + x))
-_tanh = scalar_op("tanh").derivatives(x=lambda grad, out: grad * (1 - out * out))
+_log2 = scalar_op("log2").derivatives(x=lambda grad, x: grad / (x * math.log(2)))
+_log10 = scalar_op("log10").derivatives(x=lambda grad, x: grad / (x * math.log(10)))
+_cbrt = scalar_op("cbrt").derivatives(x=lambda grad, out: grad / (3 * out * out))
+_rsqrt = Op(lambda x: 1 / _sqrt(x)).derivatives(x=lambda grad, x, out: grad * (-0.5 * out / x))
+_erf = scalar_op("erf").derivatives(x=lambda grad, x: grad * (2 / math.sqrt(math.pi)) * _exp(-x * x))
+_hypot = scalar_op("hypot").derivatives(
+    x=lambda grad, x, out: grad * (x / where(out == 0, 1, out)),
+    y=lambda grad, y, out: grad * (y / where(out == 0, 1, out)),
+)
 _float_pow = scalar_op("pow").derivatives(
     # At a zero exponent or base the power is flat, though the formula would give 0 · ∞.
     x=lambda grad, x, y: grad * y * where((y == 0) & (x == 0), 1, x) ** (y - 1),
@@ -26,10 +38,10 @@ _cube = Op(lambda x: x * x * x, "cube").derivatives(x=lambda grad, x: grad * (3 
 def _pow(base: Tensor, exponent: Tensor) -> Tensor:
     if base.dtype.is_float:
         return _float_pow(base, exponent)
-    power, squared = zero(base) + 1, base
-    for bit in range(8 * base.dtype.itemsize - (base.dtype.kind == "int")):
-        power = where(exponent & (1 << bit) != 0, power * squared, power)
-        squared = squared * squared
+    power, squared, bits_left = zero(base) + 1, base, exponent
+    for _ in range(8 * base.dtype.itemsize - (base.dtype.kind == "int")):
+        power = where(bits_left & 1 != 0, power * squared, power)
+        squared, bits_left = squared * squared, shifted_right(bits_left, 1)
     return where((exponent < 0) & (abs(base) != 1), 0, power)
 
 
@@ -78,6 +90,61 @@ def log1p(x: Tensor, /) -> Tensor:
 
 
 @operation()
-def tanh(x: Tensor, /) -> Tensor:
-    """The hyperbolic tangent."""
-    return elementwise("tanh", _tanh, FLOATS, x)
+def log2(x: Tensor, /) -> Tensor:
+    """The logarithm to base 2."""
+    return elementwise("log2", _log2, FLOATS, x)
+
+
+@operation()
+def log10(x: Tensor, /) -> Tensor:
+    """The logarithm to base 10."""
+    return elementwise("log10", _log10, FLOATS, x)
+
+
+@operation()
+def rsqrt(x: Tensor, /) -> Tensor:
+    """1 / √x."""
+    return elementwise("rsqrt", _rsqrt, FLOATS, x)
+
+
+@operation()
+def cbrt(x: Tensor, /) -> Tensor:
+    """The real cube root: cbrt(−8) is −2."""
+    return elementwise("cbrt", _cbrt, FLOATS, x)
+
+
+@operation()
+def erf(x: Tensor, /) -> Tensor:
+    """The error function, (2 / √π) ∫₀ˣ exp(−t²) dt."""
+    return elementwise("erf", _erf, FLOATS, x)
+
+
+@operation()
+def hypot(x1: Operand, x2: Operand, /) -> Tensor:
+    """√(x1² + x2²), without overflow. The derivative at the origin is 0."""
+    return elementwise("hypot", _hypot, FLOATS, x1, x2)
+
+
+def _lead(x: Tensor, y: Tensor) -> Tensor:
+    """x − y, but 0 for equal infinities."""
+    return where((x == y) & (abs(x) == math.inf), 0, x - y)
+
+
+@Op
+def _logaddexp(x: Tensor, y: Tensor) -> Tensor:
+    return maximum(x, y) + _log1p(_exp(-abs(_lead(x, y))))
+
+
+@Op
+def _share_of_sum(grad: Tensor, own: Tensor, other: Tensor) -> Tensor:
+    lead = _lead(own, other)
+    return grad * (_exp(minimum(lead, 0)) / (1 + _exp(-abs(lead))))
+
+
+_logaddexp.derivatives(x=lambda grad, x, y: _share_of_sum(grad, x, y), y=lambda grad, x, y: _share_of_sum(grad, y, x))
+
+
+@operation()
+def logaddexp(x1: Operand, x2: Operand, /) -> Tensor:
+    """log(exp(x1) + exp(x2)), without overflow."""
+    return elementwise("logaddexp", _logaddexp, FLOATS, x1, x2)

@@ -99,6 +99,15 @@ def select(layout: Layout, *, ranges: Ranges) -> Layout:
     return layout.select(ranges)
 
 
+def ranges_of(shape: Shape, axis: int, cut: slice) -> Ranges:
+    return tuple([range(length)[cut] if at == axis else range(length) for at, length in enumerate(shape)])
+
+
+def part(x: Tensor, axis: int, cut: slice) -> Tensor:
+    """A slice along one axis."""
+    return select(x, ranges=ranges_of(x.shape, axis, cut))
+
+
 @Primitive
 def insert(target: Node, updates: Node, *, ranges: Ranges) -> Node:
     """`target`, with `updates` where `select` would read."""
@@ -125,3 +134,13 @@ def _positions(anywhere: Node, *, length: int) -> Node:
 def positions(length: int, device: Device) -> Tensor:
     """0, 1, ..., length − 1 as `int64`. Inside another op's body it takes no buffer."""
     return _positions(literal(0, int64, device), length=length)
+
+
+def positions_along(like: Tensor, axis: int) -> Tensor:
+    """Each element's position along `axis`, in a shape that broadcasts with `like`."""
+    return along(positions(like.shape[axis], like.device), axis % like.ndim, like.ndim)
+
+
+def along(vector: Tensor, axis: int, ndim: int) -> Tensor:
+    """The elements of `vector` laid along one axis, ready to broadcast along the others."""
+    return reshape(vector, tuple([vector.size if each == axis else 1 for each in range(ndim)]))

@@ -1,12 +1,13 @@
 """Ops that rearrange a tensor. They copy nothing, but for a reshape that no strides can describe."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from math import prod
 
-from portanet.core.tensor import Tensor
+from portanet.core.tensor import Axes, Tensor
 from portanet.errors import ArgumentError, ShapeError
 from portanet.ops import primitives
-from portanet.ops.operands import as_axes, as_axis, as_integers, as_shape, as_tensor
+from portanet.ops.operands import as_axes, as_axis, as_integer, as_integers, as_shape, as_tensor, common_shape
 from portanet.ops.operation import operation
 
 
@@ -43,6 +44,13 @@ def matrix_transpose(x: Tensor, /) -> Tensor:
     if x.ndim < 2:
         raise ShapeError(f"matrix_transpose: the shape {x.shape} has fewer than two axes")
     return swapaxes(x, -2, -1)
+
+
+@operation()
+def transpose(x: Tensor, /) -> Tensor:
+    if x.ndim != 2:
+        raise ShapeError(f"T: a tensor of shape {x.shape} is not a matrix; use mT, or permute")
+    return swapaxes(x, 0, 1)
 
 
 @operation()
@@ -97,3 +105,70 @@ def squeeze(x: Tensor, /, axis: int | Sequence[int]) -> Tensor:
     if any(x.shape[position] != 1 for position in dropped):
         raise ShapeError(f"squeeze: only axes of length one can go, and axis {axis} of shape {x.shape} is not")
     return primitives.reshape(x, tuple([length for at, length in enumerate(x.shape) if at not in dropped]))
+
+
+@operation()
+def squeeze_ones(x: Tensor, /) -> Tensor:
+    return primitives.reshape(x, tuple([length for length in x.shape if length != 1]))
+
+
+@operation()
+def moveaxis(x: Tensor, source: int | Sequence[int], destination: int | Sequence[int], /) -> Tensor:
+    """`x` with the axes `source` at the positions `destination`, and the others in their order."""
+    x = as_tensor("moveaxis", x)
+    moved, places = as_axes("moveaxis", source, x.ndim), as_axes("moveaxis", destination, x.ndim)
+    if len(moved) != len(places):
+        raise ShapeError(f"moveaxis: the source {source} and the destination {destination} must be equally many")
+    others, placed = (axis for axis in range(x.ndim) if axis not in moved), dict(zip(places, moved, strict=True))
+    return primitives.permute(x, axes=tuple([placed[at] if at in placed else next(others) for at in range(x.ndim)]))
+
+
+@operation()
+def flip(x: Tensor, /, *, axis: Axes = None) -> Tensor:
+    """`x` reversed along `axis`, by default along all."""
+    x = as_tensor("flip", x)
+    axes = as_axes("flip", axis, x.ndim)
+    ranges = tuple([range(length)[:: -1 if at in axes else 1] for at, length in enumerate(x.shape)])
+    return primitives.select(x, ranges=ranges)
+
+
+@operation()
+def broadcast_arrays(*arrays: Tensor) -> tuple[Tensor, ...]:
+    """Each tensor broadcast to the shape that they have in common."""
+    tensors = [as_tensor("broadcast_arrays", each) for each in arrays]
+    shape = common_shape("broadcast_arrays", *[each.shape for each in tensors])
+    return tuple([broadcast_to(each, shape) for each in tensors])
+
+
+@operation()
+def unstack(x: Tensor, /, *, axis: int = 0) -> tuple[Tensor, ...]:
+    """The slices of `x` along `axis`, each without that axis."""
+    x = as_tensor("unstack", x)
+    axis = as_axis("unstack", axis, x.ndim)
+    return tuple([squeeze(primitives.part(x, axis, slice(at, at + 1)), axis) for at in range(x.shape[axis])])
+
+
+@operation()
+def split(x: Tensor, sections_or_indices: int | Sequence[int], /, axis: int = 0) -> tuple[Tensor, ...]:
+    """`x` cut along `axis` into that many equal pieces, or before each of those indices, as NumPy's `split`."""
+    x = as_tensor("split", x)
+    axis = as_axis("split", axis, x.ndim)
+    cuts, length = as_integers("split", "a count or an index", sections_or_indices), x.shape[axis]
+    if not isinstance(sections_or_indices, Sequence):
+        (count,) = cuts
+        if count <= 0 or length % count:
+            raise ShapeError(f"split: {length} elements do not make {count} equal pieces; list the indices to cut at")
+        cuts = tuple([piece * length // count for piece in range(1, count)])
+    return tuple([primitives.part(x, axis, slice(*ends)) for ends in pairwise((0, *cuts, length))])
+
+
+@operation()
+def diagonal(x: Tensor, /, *, offset: int = 0) -> Tensor:
+    """The elements `x[..., i, i + offset]` of (..., m, n)."""
+    x, offset = as_tensor("diagonal", x), as_integer("diagonal", "offset", offset)
+    if x.ndim < 2:
+        raise ShapeError(f"diagonal: the shape {x.shape} has fewer than two axes")
+    *batch, rows, columns = x.shape
+    start, count = max(offset, -offset * columns), max(min(rows + min(offset, 0), columns - max(offset, 0)), 0)
+    flat = primitives.reshape(x, (*batch, rows * columns))
+    return primitives.part(flat, len(batch), slice(start, start + count * (columns + 1), columns + 1))

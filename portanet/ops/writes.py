@@ -1,10 +1,13 @@
 """Changes a tensor. The handle gets a new value, which takes the old one's buffer if nothing else holds that."""
 
+import typing
 from collections.abc import Callable, Hashable
 from typing import TypeVar
 
 from portanet.core.dispatch import Op, needs_gradient
-from portanet.core.tape import Leaf
+from portanet.core.lost_writes import warn_if_unread
+from portanet.core.symbol import Symbol
+from portanet.core.tape import collects_gradient
 from portanet.core.tensor import Operand, Tensor
 from portanet.core.values import share
 from portanet.errors import DTypeError, GradientError, ShapeError
@@ -16,32 +19,44 @@ from portanet.ops.primitives import cast
 T = TypeVar("T", bound=Tensor)
 
 
-def overwrite(target: Tensor, op: Op, *operands: Tensor, **params: Hashable) -> None:
-    """Make `op(target, *operands)` the target's value."""
+def overwrite(target: Tensor, op: Op, *operands: Tensor, may_skip: bool = True, **params: Hashable) -> None:
+    """Make `op(target, *operands)` the target's value. An update of a parameter is skipped while a fault is pending."""
     live = target._live()
+    is_trained = collects_gradient(live._origin)
     if not needs_gradient([live, *[operand._live() for operand in operands]]):
-        op.update([live], *operands, **params)
-        return
-    if _is_trained(live):
+        if is_trained and may_skip:
+            _unless_faulted.update([live], *operands, op=op, **params)
+        else:
+            op.update([live], *operands, **params)
+    elif is_trained:
         raise GradientError(
             "this tensor collects a gradient, so a write to it cannot be differentiated; "
             "write inside `with pn.no_grad():`, or write to a copy"
         )
-    result = op(live, *operands, **params)
-    live._value, live._origin = share(result._value), result._origin
+    else:
+        result = op(live, *operands, **params)
+        live._value, live._origin = share(result._value), result._origin
+    if hasattr(live, "_taken_from") and not is_trained:
+        live._value = warn_if_unread(live._value, live._taken_from)
+
+
+@Op
+def _unless_faulted(target: Tensor, *operands: Tensor, op: Op, **params: Hashable) -> Tensor:
+    changed = op(target, *operands, **params)
+    return where(no_fault(target.device), changed, target)
 
 
 def in_place(function: Callable[[Operand, Operand], Tensor], target: T, other: Operand) -> T:
     """`target = function(target, other)`, for `+=` and the like."""
+    if isinstance(target, Symbol) or isinstance(other, Symbol):  # a graph node cannot change, so the name moves on
+        return typing.cast(T, function(target, other))
     _, (_, operand) = unify(function.__name__, target, other)
-    overwrite(target, _combined, operand, function=function, is_update=_is_trained(target._live()))
+    overwrite(target, _combined, operand, function=function)
     return target
 
 
 @Op
-def _combined(
-    target: Tensor, other: Tensor, *, function: Callable[[Operand, Operand], Tensor], is_update: bool
-) -> Tensor:
+def _combined(target: Tensor, other: Tensor, *, function: Callable[[Operand, Operand], Tensor]) -> Tensor:
     result = function(target, other)
     name = f"in-place {function.__name__}"
     if result.shape != target.shape:
@@ -50,9 +65,4 @@ def _combined(
         )
     if result.dtype.is_float != target.dtype.is_float or (result.dtype.is_integer and not target.dtype.is_integer):
         raise DTypeError(f"{name}: a result of {result.dtype} cannot go into {target.dtype}; write x = x op y")
-    result = cast(result, target.dtype)
-    return where(no_fault(target.device), result, target) if is_update else result
-
-
-def _is_trained(live: Tensor) -> bool:
-    return live._origin is not None and isinstance(live._origin.entry, Leaf)
+    return cast(result, target.dtype)

@@ -46,10 +46,6 @@ class Dialect(ABC):
         """The `cast` primitive."""
 
     @abstractmethod
-    def reinterpret(self, value: str, source: DType, target: DType) -> str:
-        """The same bits as another type of the same size."""
-
-    @abstractmethod
     def compare(self, left: str, operator: str, right: str, dtype: DType) -> str:
         """A comparison of two `dtype` registers, as a `bool` register."""
 

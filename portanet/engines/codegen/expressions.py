@@ -3,7 +3,7 @@
 from portanet.dtypes import DType, bool_, integer_type
 from portanet.engines.codegen.dialect import Dialect
 
-_ARITHMETIC = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/"}
+_ARITHMETIC = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "shift_left": "<<"}
 _BITWISE = {"and": "&", "or": "|", "xor": "^"}
 _COMPARISONS = {"equal": "==", "not_equal": "!=", "less": "<", "less_equal": "<="}
 
@@ -20,6 +20,9 @@ def expression(dialect: Dialect, primitive: str, dtype: DType, *args: str) -> st
             return f"{x} {_BITWISE[name]} {y}"
         case [name, x, y] if name in _COMPARISONS:
             return _compare(dialect, x, _COMPARISONS[name], y, dtype)
+        case ["quotient" | "shift_right", x, y]:
+            wide = integer_type(max(dtype.itemsize, 4), signed=dtype.kind == "int")
+            return _computed_in(wide, dialect, x, "/" if primitive == "quotient" else ">>", y, dtype)
         case ["not", x]:
             return f"!{x}" if dtype is bool_ else f"~{x}"
         case ["negative", x]:
@@ -42,9 +45,12 @@ def _arithmetic(dialect: Dialect, x: str, operator: str, y: str, dtype: DType) -
     if dtype.is_float:
         return f"{x} {operator} {y}"
     # Signed overflow is undefined, and narrow integers are promoted to signed ones; wide unsigned ones wrap.
-    wrapping = integer_type(max(dtype.itemsize, 4), signed=False)
-    x, y = (dialect.convert(value, dtype, wrapping) for value in (x, y))
-    return dialect.convert(f"{x} {operator} {y}", wrapping, dtype)
+    return _computed_in(integer_type(max(dtype.itemsize, 4), signed=False), dialect, x, operator, y, dtype)
+
+
+def _computed_in(wide: DType, dialect: Dialect, x: str, operator: str, y: str, dtype: DType) -> str:
+    x, y = (dialect.convert(value, dtype, wide) for value in (x, y))
+    return dialect.convert(f"{x} {operator} {y}", wide, dtype)
 
 
 def _compare(dialect: Dialect, x: str, operator: str, y: str, dtype: DType) -> str:

@@ -139,7 +139,7 @@ class CpuSchedule(Schedule):
         """Give each work-item a run of the shape's points. Returns the loop, and the number of work-items."""
         size = prod(shape)
         share = max(_ELEMENTS_WORTH_A_THREAD // cost, -(-size // (self.compute_units * _SHARES_PER_CORE)))
-        share = _round_up(share, 2 * lanes)
+        share = _round_up(share, lanes)
         length = writer.size("share", share)
         bounds = [
             f"const index_t begin = get_global_id(0) * {length};",

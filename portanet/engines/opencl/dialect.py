@@ -107,9 +107,6 @@ class OpenCLDialect(Dialect):
             return self._saturate(value, source, target)
         return f"convert_{self.type(target)}({value})"
 
-    def reinterpret(self, value: str, source: DType, target: DType) -> str:
-        return f"as_{self.type(target)}({value})"
-
     def compare(self, left: str, operator: str, right: str, dtype: DType) -> str:
         comparison = f"{left} {operator} {right}"
         return comparison if self.lanes == 1 or dtype.itemsize == 4 else f"convert_int{self._n}({comparison})"
@@ -128,7 +125,7 @@ class OpenCLDialect(Dialect):
 
     def _saturate(self, value: str, source: DType, target: DType) -> str:
         """Drivers differ on `convert_T_sat` at NaN and at the limits, so only values in range are converted."""
-        limits = np.iinfo(target.numpy)
+        limits = target.limits
         lowest, too_high = (self.literal(limit, source) for limit in (limits.min, limits.max + 1))
         is_low, is_high = self.compare(value, "<", lowest, source), self.compare(value, ">=", too_high, source)
         is_inside = f"({self.compare(value, '>=', lowest, source)}) & ({self.compare(value, '<', too_high, source)})"
@@ -148,6 +145,6 @@ def _integer_literal(value: int, dtype: DType) -> str:
     if dtype.itemsize < 4:
         return f"({storage_type(dtype)}){value}"
     suffix = _SUFFIXES[dtype.name]
-    if value < 0 and value == np.iinfo(dtype.numpy).min:  # its magnitude does not fit the type
+    if value < 0 and value == dtype.limits.min:  # its magnitude does not fit the type
         return f"{value + 1}{suffix} - 1"
     return f"{value}{suffix}"

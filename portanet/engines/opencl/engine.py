@@ -16,7 +16,7 @@ from portanet.engines.opencl.gpu_schedule import GpuSchedule
 from portanet.engines.opencl.runtime import Runtime
 from portanet.engines.opencl.schedule import Schedule
 from portanet.engines.opencl.source import KernelSource
-from portanet.engines.specs import KernelSpec
+from portanet.engines.specs import CholeskySpec, KernelSpec, TriangularSolveSpec
 
 _REGION_BYTES = 16  # a pointer and an offset
 
@@ -43,6 +43,7 @@ class OpenCLEngine(ComputeEngine):
             memory=device.global_mem_size,
             max_buffer=device.max_mem_alloc_size,
             max_operands=min(DeviceInfo.max_operands, self._argument_limit // _REGION_BYTES - 1),
+            optional_families=frozenset({CholeskySpec, TriangularSolveSpec}),
             float64="cl_khr_fp64" in device.extensions.split(),
             subnormals=bool(device.single_fp_config & cl.device_fp_config.DENORM),
         )

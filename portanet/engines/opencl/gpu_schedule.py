@@ -9,7 +9,16 @@ from portanet.engines.opencl.matmul import StridedProduct
 from portanet.engines.opencl.schedule import Body, Schedule, run_reduce_epilogue, terms_adjoin
 from portanet.engines.opencl.source import KernelSource, constants, finish_kernel, template
 from portanet.engines.scalar import ScalarProgram
-from portanet.engines.specs import GatherSpec, KernelSpec, MapSpec, MatmulSpec, ReduceSpec, ScatterSpec
+from portanet.engines.specs import (
+    CholeskySpec,
+    GatherSpec,
+    KernelSpec,
+    MapSpec,
+    MatmulSpec,
+    ReduceSpec,
+    ScatterSpec,
+    TriangularSolveSpec,
+)
 from portanet.layout import Shape, Strides, reach
 
 _GROUP_SIZE = 256
@@ -135,6 +144,10 @@ def _largest_index(spec: KernelSpec) -> int:
         ):
             whole = (*shape[:axis], extent, *shape[axis + 1 :])
             arrays = [(whole, indexed.strides), (shape, indices.strides), (shape, other.strides)]
+        case CholeskySpec(shape, a, _):
+            arrays = [(shape, a.strides)]
+        case TriangularSolveSpec(shape, a, b, _):
+            arrays = [((shape[0], shape[1], shape[1]), a.strides), (shape, b.strides)]
     arrays += [(program.shape, strides[: len(program.shape)]) for program in programs for strides in program.strides()]
     sizes = [prod(program.shape) for program in programs] + [prod(shape) for shape, _ in arrays]
     return max(sizes + [reach(shape, strides) for shape, strides in arrays])

@@ -6,12 +6,21 @@ from dataclasses import dataclass, replace
 from math import prod
 from typing import TypeAlias
 
-from portanet.dtypes import DType, integer_type
 from portanet.engines.codegen import KernelWriter, Point, block
 from portanet.engines.codegen.writer import WORKSPACE
 from portanet.engines.opencl.source import KernelSource
+from portanet.engines.opencl.triangular import cholesky, substitute
 from portanet.engines.scalar import Accumulator, Check, Load, Operand, ScalarProgram, Store
-from portanet.engines.specs import GatherSpec, KernelSpec, MapSpec, MatmulSpec, ReduceSpec, ScatterSpec
+from portanet.engines.specs import (
+    CholeskySpec,
+    GatherSpec,
+    KernelSpec,
+    MapSpec,
+    MatmulSpec,
+    ReduceSpec,
+    ScatterSpec,
+    TriangularSolveSpec,
+)
 from portanet.errors import EngineError
 from portanet.layout import Shape, contiguous
 
@@ -40,6 +49,14 @@ class Schedule(ABC):
                 return [self._gather(spec)], 0
             case ScatterSpec():
                 return [self._scatter(spec)], 0
+            case CholeskySpec():
+                return [
+                    self.for_each(spec, spec.shape[:1], cholesky(spec), vectorize=False, cost=prod(spec.shape[1:]) * 4)
+                ], 0
+            case TriangularSolveSpec(shape=(batch, size, columns)):
+                return [
+                    self.for_each(spec, (batch, columns), substitute(spec), vectorize=True, cost=size * size // 8 + 1)
+                ], 0
         raise EngineError(f"the opencl engine has no kernel for {type(spec).__name__}")
 
     @abstractmethod
@@ -81,7 +98,7 @@ class Schedule(ABC):
         return kernels, prod(kept) * parts * spec.dtype.itemsize
 
     def _gather(self, spec: GatherSpec) -> KernelSource:
-        source, out = _as_bits(spec.source), _as_bits(spec.out)
+        source, out = spec.source.as_bits(), spec.out.as_bits()
 
         def body(writer: KernelWriter, point: Point) -> list[str]:
             look_up, picked = _look_up(spec, writer, point)
@@ -92,7 +109,7 @@ class Schedule(ABC):
 
     def _scatter(self, spec: ScatterSpec) -> KernelSource:
         """One work-item makes all the updates that could meet, in order, so duplicates need no atomics."""
-        target, updates = (each if spec.accumulate else _as_bits(each) for each in (spec.target, spec.updates))
+        target, updates = (each if spec.accumulate else each.as_bits() for each in (spec.target, spec.updates))
 
         def body(writer: KernelWriter, point: Point) -> list[str]:
             point = _moved(point, spec.axis, "turn")
@@ -127,12 +144,6 @@ def run_reduce_epilogue(spec: ReduceSpec, writer: KernelWriter, point: Point, to
     if len(next(spec.epilogue.strides())) > len(point.coordinates):
         point = Point([*point.coordinates, "part"], point.lanes, len(point.coordinates) - 1)
     return writer.run(spec.epilogue, point, accumulator=total)[0]
-
-
-def _as_bits(operand: Operand) -> Operand:
-    """Elements that are only moved need no conversion, and one kernel serves all dtypes of a size."""
-    bits: DType = integer_type(operand.dtype.itemsize, signed=False)
-    return replace(operand, dtype=bits)
 
 
 def _moves_whole_rows(spec: GatherSpec | ScatterSpec) -> bool:

@@ -9,12 +9,12 @@ from portanet.errors import ArgumentError, DTypeError, ShapeError
 from portanet.nn.functional.activations import log_softmax, shifted, softmax
 from portanet.ops.casting import stable_dtype
 from portanet.ops.faults import check
-from portanet.ops.gathering import along, with_length
+from portanet.ops.gathering import with_length
 from portanet.ops.logic import where
 from portanet.ops.operands import as_tensor, on_device_of, result_dtype, unify
 from portanet.ops.operation import operation
 from portanet.ops.powers import exp, log, square
-from portanet.ops.primitives import cast, positions, spread, total
+from portanet.ops.primitives import cast, positions_along, spread, total
 
 Reduction: TypeAlias = Literal["mean", "sum", "none"]
 
@@ -76,7 +76,7 @@ def _soft_cross_entropy(logits: Tensor, probabilities: Tensor, *, axis: int, wor
 
 
 def _is_target(logits: Tensor, target: Tensor, axis: int) -> Tensor:
-    classes = along(positions(logits.shape[axis], logits.device), axis, logits.ndim)
+    classes = positions_along(logits, axis)
     return classes == spread(cast(target, int64), logits.shape, (axis,))
 
 

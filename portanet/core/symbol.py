@@ -1,0 +1,82 @@
+"""A graph node: a call that waits for its variables to be fed."""
+
+import itertools
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar, NoReturn
+
+from portanet.core.scope import scope
+from portanet.core.tensor import Tensor
+from portanet.errors import TraceError
+
+_INFIX = {
+    "add": "+", "subtract": "-", "multiply": "*", "divide": "/", "floor_divide": "//", "remainder": "%", "pow": "**",
+    "matmul": "@", "equal": "==", "not_equal": "!=", "less": "<", "less_equal": "<=", "greater": ">",
+    "greater_equal": ">=", "bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^",
+}  # fmt: skip
+_RESULT_FIELDS = ("values", "indices", "inverse_indices", "counts", "sign", "logabsdet")
+_MOST_CALLS_SHOWN = 200  # written out, a graph that shares nodes can be exponentially long
+
+_serials = itertools.count()
+
+
+class Symbol(Tensor):
+    """`function(*args, **kwargs)`, or with no function a variable. It has a tensor's operators, but no value."""
+
+    is_in_use: ClassVar[bool] = False  # until then, ops need not search their arguments
+
+    def __init__(
+        self,
+        function: Callable[..., Any] | None,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+        name: str = "",
+    ) -> None:
+        Symbol.is_in_use = True
+        self.function, self.args, self.kwargs = function, args, kwargs or {}
+        self.name = name or getattr(function, "__name__", "")
+        self.serial = next(_serials)
+        self.modes = {"slots": scope.slots, "layer": scope.layer, "recording": scope.recording}
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _RESULT_FIELDS:
+            return Symbol(getattr, (self, name))
+        if name in Tensor.__slots__ and name != "_taken_from":
+            self._has_no_value()
+        raise AttributeError(f"a graph node has no attribute {name!r}")
+
+    def __getitem__(self, key: Any) -> Tensor:
+        return Symbol(lambda result, key: result[key], (self, key), name="getitem")  # the result may be a tuple
+
+    def _has_no_value(self) -> NoReturn:
+        raise TraceError(
+            f"the graph node {self} has no shape, dtype or value until it is fed, and cannot be written to; "
+            "compute it with pn.graph.Executor, and choose between values with pn.where"
+        )
+
+    def __repr__(self) -> str:
+        remaining = _MOST_CALLS_SHOWN
+
+        def show(part: Any, *, is_operand: bool = False) -> str:
+            nonlocal remaining
+            if isinstance(part, list | tuple):
+                return f"[{', '.join(map(show, part))}]"
+            if not isinstance(part, Symbol):
+                return f"<{'×'.join(map(str, part.shape))} array>" if getattr(part, "shape", ()) else str(part)
+            if part.function is None:
+                return part.name
+            if (remaining := remaining - 1) < 0:
+                return "..."
+            if part.name in _INFIX:
+                text = f" {_INFIX[part.name]} ".join([show(arg, is_operand=True) for arg in part.args])
+                return f"({text})" if is_operand else text
+            shown = [
+                *map(show, part.args),
+                *[f"{key}={show(arg)}" for key, arg in part.kwargs.items() if arg is not None],
+            ]
+            return f"{part.name}({', '.join(shown)})"
+
+        return show(self)
+
+
+def holds_symbol(args: Iterable[Any]) -> bool:
+    return any(type(arg) is Symbol or (type(arg) in (list, tuple) and holds_symbol(arg)) for arg in args)

@@ -1,0 +1,146 @@
+"""An op with a hand-written backward pass."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import update_wrapper
+from typing import Any
+
+from portanet.core.autodiff import pull_back
+from portanet.core.dispatch import needs_gradient
+from portanet.core.scope import scope
+from portanet.core.tape import Entry, Origin, Saved
+from portanet.core.tensor import Tensor
+from portanet.core.transfer import literal
+from portanet.core.values import share
+from portanet.errors import GradientError
+from portanet.graph.transforms import tracked
+from portanet.graph.trees import leaves, map_leaves
+from portanet.ops.gradients import check_matches, own
+from portanet.ops.operation import operation
+from portanet.ops.primitives import cast
+
+
+@dataclass(frozen=True)
+class _Hole:
+    """Where a tensor stood. The tape keeps tensors apart from the structure around them, so that jit can find them."""
+
+
+def custom_vjp(
+    forward: Callable[..., tuple[Tensor, Any]], backward: Callable[[Any, Tensor], Any]
+) -> Callable[..., Tensor]:
+    """An op that computes `output, saved = forward(*inputs)`, and whose derivative is `backward(saved, cotangent)`.
+
+    `backward` returns a tuple with a gradient or None for each input. `saved` is anything, with tensors nested in
+    lists, tuples and dicts. Every tensor that needs a gradient must be an input of its own, and not be captured or
+    nested.
+    """
+    name = getattr(forward, "__name__", "custom_vjp")
+
+    def call(*inputs: Any) -> Tensor:
+        tensors = {at: each._live() for at, each in enumerate(inputs) if isinstance(each, Tensor)}
+        detached = {at: each.detach() for at, each in tensors.items()}
+        first_values = {id(each): (each._value, tensors[at]._origin) for at, each in detached.items()}
+        template = [_Hole() if at in tensors else each for at, each in enumerate(inputs)]
+        output, saved = _checked(name, forward(*_filled(template, list(detached.values()))))
+        kept = [each._live() for each in leaves(Tensor, saved)]
+        if scope.recording and any(each.requires_grad for each in (output, *kept)):
+            raise GradientError(
+                f"{name}: forward uses a tensor that needs a gradient but is not one of its inputs, so backward could "
+                "not give it one; pass it as an input of its own, or detach it"
+            )
+        result = output.detach()
+        if not (needs_gradient(list(tensors.values())) and output.dtype.is_float):
+            return result
+
+        # A saved intermediate counts as one more output, so that a second derivative can flow back through it.
+        entries = []
+        for number, each in enumerate(kept, 1):
+            value, origin = first_values.get(id(each), (None, None))
+            is_input = each._value is value
+            entries.append(
+                Saved(
+                    share(each._value),
+                    origin if is_input else 0 if each is output else number if each.dtype.is_float else None,
+                )
+            )
+        if any(isinstance(origin, int) and origin for _, origin in entries):
+            entries += [Saved(share(each._value), each._origin) for each in tensors.values()]
+        rule = _Rule(
+            name, forward, backward, template, map_leaves(Tensor, lambda _: _Hole(), saved), len(kept), tensors
+        )
+        result._origin = Origin(Entry(rule, [each._origin for each in tensors.values()], entries))
+        return result
+
+    return operation()(update_wrapper(call, forward, updated=()))
+
+
+class _Rule:
+    """The pullback of one call."""
+
+    def __init__(
+        self,
+        name: str,
+        forward: Callable[..., Any],
+        backward: Callable[[Any, Tensor], Any],
+        inputs: list[Any],
+        saved: Any,
+        saved_count: int,
+        tensors: dict[int, Tensor],
+    ) -> None:
+        self._name, self._forward, self._backward = name, forward, backward
+        self._inputs, self._saved, self._saved_count = inputs, saved, saved_count
+        self._likes = {at: literal(0, each.dtype, each.device, each.shape) for at, each in tensors.items()}
+        self._slots = scope.slots
+
+    def __call__(self, cotangents: dict[int, Tensor], saved: list[Tensor], wanted: list[bool]) -> list[Tensor | None]:
+        parts = []
+        if 0 in cotangents:
+            parts.append(self._by_hand(own(cotangents[0]), saved[: self._saved_count]))
+        if through_saved := {number: each for number, each in cotangents.items() if number}:
+            parts.append(self._through_forward(through_saved, saved[self._saved_count :]))
+        return [_total([each for each in shares if each is not None]) for shares in zip(*parts, strict=True)]
+
+    def _by_hand(self, cotangent: Tensor, saved: list[Tensor]) -> list[Tensor | None]:
+        with scope.set(slots=self._slots):
+            gradients = self._backward(_filled(self._saved, saved), cotangent)
+        if not isinstance(gradients, tuple | list) or len(gradients) != len(self._inputs):
+            found = (
+                f"{len(gradients)} values" if isinstance(gradients, tuple | list) else f"a {type(gradients).__name__}"
+            )
+            raise GradientError(
+                f"{self._name}: backward returned {found}; return a tuple with a gradient or None for each of the "
+                f"{len(self._inputs)} inputs, such as (grad,) for one"
+            )
+        results: list[Tensor | None] = []
+        for at, like in self._likes.items():
+            gradient = gradients[at] if like.dtype.is_float else None
+            if gradient is not None:
+                gradient = cast(gradient, like.dtype) if isinstance(gradient, Tensor) else gradient
+                check_matches(f"{self._name}: backward, for input {at}", gradient, like)
+            results.append(gradient)
+        return results
+
+    def _through_forward(self, cotangents: dict[int, Tensor], inputs: list[Tensor]) -> list[Tensor | None]:
+        """Run `forward` again, this time on the tape, to differentiate what it saved."""
+        inputs = [tracked(self._name, each) if each.dtype.is_float else each for each in inputs]
+        origins = [each._origin for each in inputs]
+        with scope.set(slots=self._slots, recording=True):
+            kept = leaves(Tensor, self._forward(*_filled(self._inputs, inputs))[1])
+        seeds = [(origin, each) for number, each in cotangents.items() if (origin := kept[number - 1]._live()._origin)]
+        found = pull_back(seeds, [origin for origin in origins if origin is not None])
+        return [origin and found.get(origin) for origin in origins]
+
+
+def _checked(name: str, result: Any) -> tuple[Tensor, Any]:
+    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[0], Tensor)):
+        raise GradientError(f"{name}: forward must return a pair, one tensor and whatever backward needs (or None)")
+    return result[0]._live(), result[1]
+
+
+def _filled(template: Any, tensors: Sequence[Tensor]) -> Any:
+    remaining = iter(tensors)
+    return map_leaves(_Hole, lambda _: next(remaining), template)
+
+
+def _total(gradients: list[Tensor]) -> Tensor | None:
+    return sum(gradients[1:], gradients[0]) if gradients else None

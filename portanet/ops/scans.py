@@ -1,0 +1,131 @@
+"""Running totals, differences and products."""
+
+import math
+from collections.abc import Callable
+
+from portanet.core.dispatch import Op
+from portanet.core.tensor import Axes, Operand, Tensor
+from portanet.core.transfer import literal, step_number
+from portanet.dtypes import DType, DTypeLike, bool_
+from portanet.errors import ArgumentError, ShapeError
+from portanet.ops.arithmetic import add, maximum, multiply
+from portanet.ops.gathering import gather, with_length
+from portanet.ops.joining import concat, join
+from portanet.ops.logic import where
+from portanet.ops.operands import as_axis, as_integer, as_tensor, unify
+from portanet.ops.operation import operation
+from portanet.ops.primitives import broadcast, cast, inverse, part, permute, positions_along, reducer, reshape, spread
+from portanet.ops.reductions import reduction, total_dtype
+from portanet.ops.views import flip
+
+
+@Op
+def _scan(x: Tensor, *, axis: int, combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    """After step s, each element has been combined with the 2ˢ − 1 before it."""
+    totals, places = cast(reshape(x, x.shape), x.dtype.arithmetic), positions_along(x, axis)
+    for doubling in range(max(x.shape[axis] - 1, 0).bit_length()):
+        distance = step_number(2**doubling, x.device)
+        earlier = gather(totals, broadcast(maximum(places - distance, 0), x.shape), axis=axis)
+        totals = where(places >= distance, combine(earlier, totals), totals)
+    return cast(totals, x.dtype)
+
+
+@Op
+def running_sum(x: Tensor, *, axis: int) -> Tensor:
+    return _scan(x, axis=axis, combine=add)
+
+
+running_sum.derivatives(x=lambda grad, axis: flip(running_sum(flip(grad, axis=axis), axis=axis), axis=axis))
+
+
+def running_maximum(x: Tensor, *, axis: int) -> Tensor:
+    return _scan(x, axis=axis, combine=maximum)
+
+
+def _running_product(x: Tensor, *, axis: int) -> Tensor:
+    return _scan(x, axis=axis, combine=multiply)  # differentiated step by step, which is right at zeros too
+
+
+def _starting_from(number: int, totals: Tensor, axis: int) -> Tensor:
+    return join([literal(number, totals.dtype, totals.device, with_length(totals.shape, axis, 1)), totals], axis)
+
+
+def _cumulative(name: str, x: Tensor, axis: int | None, dtype: DTypeLike | None) -> tuple[Tensor, int]:
+    x = as_tensor(name, x)
+    if axis is None and x.ndim != 1:
+        raise ShapeError(f"{name}: a tensor of shape {x.shape} needs an axis; pass axis=")
+    return cast(x, total_dtype(name, x, dtype)), as_axis(name, axis or 0, x.ndim)
+
+
+@operation()
+def cumulative_sum(
+    x: Tensor, /, *, axis: int | None = None, dtype: DTypeLike | None = None, include_initial: bool = False
+) -> Tensor:
+    """out[i] = x[0] + ... + x[i] along `axis`, in `dtype` as for `sum`. `include_initial` puts a 0 first."""
+    x, axis = _cumulative("cumulative_sum", x, axis, dtype)
+    totals = running_sum(x, axis=axis)
+    return _starting_from(0, totals, axis) if include_initial else totals
+
+
+@operation()
+def cumulative_prod(
+    x: Tensor, /, *, axis: int | None = None, dtype: DTypeLike | None = None, include_initial: bool = False
+) -> Tensor:
+    """out[i] = x[0] · ... · x[i] along `axis`, in `dtype` as for `sum`. `include_initial` puts a 1 first."""
+    x, axis = _cumulative("cumulative_prod", x, axis, dtype)
+    products = _running_product(x, axis=axis)
+    return _starting_from(1, products, axis) if include_initial else products
+
+
+@Op
+def _product_of_the_others(x: Tensor, *, axes: tuple[int, ...]) -> Tensor:
+    """Those before times those after: dividing the whole product by x would fail at a zero."""
+    order = (*[axis for axis in range(x.ndim) if axis not in axes], *axes)
+    moved, last = permute(cast(x, x.dtype.arithmetic), axes=order), x.ndim - len(axes)
+    rows = reshape(moved, (*moved.shape[:last], math.prod(moved.shape[last:])))
+
+    def before(rows: Tensor) -> Tensor:
+        return part(_starting_from(1, _running_product(rows, axis=last), last), last, slice(-1))
+
+    others = before(rows) * flip(before(flip(rows, axis=last)), axis=last)
+    return cast(permute(reshape(others, moved.shape), axes=inverse(order)), x.dtype)
+
+
+product = reducer("multiply").derivatives(
+    x=lambda grad, x, axes: spread(grad, x.shape, axes) * _product_of_the_others(x, axes=axes)
+)
+
+
+@Op
+def _prod(x: Tensor, *, axes: tuple[int, ...], dtype: DType) -> Tensor:
+    return product(cast(x, dtype), axes=axes)
+
+
+@operation()
+def prod(x: Tensor, /, *, axis: Axes = None, dtype: DTypeLike | None = None, keepdims: bool = False) -> Tensor:
+    """Π x, in `dtype` as for `sum`."""
+    x = as_tensor("prod", x)
+    return reduction("prod", _prod, x, axis, keepdims, dtype=total_dtype("prod", x, dtype))
+
+
+@operation()
+def diff(
+    x: Tensor, /, *, axis: int = -1, n: int = 1, prepend: Operand | None = None, append: Operand | None = None
+) -> Tensor:
+    """out[i] = x[i + 1] − x[i] along `axis`, taken `n` times, after joining `prepend` and `append` to x."""
+    x, n = as_tensor("diff", x), as_integer("diff", "n", n)
+    axis = as_axis("diff", axis, x.ndim)
+    if n < 0:
+        raise ArgumentError(f"diff: n is {n}, and must be zero or more")
+    _, pieces = unify("diff", *[piece for piece in (prepend, x, append) if piece is not None])
+    pieces = [piece if piece.ndim else broadcast(piece, with_length(x.shape, axis, 1)) for piece in pieces]
+    return _diff(concat(pieces, axis=axis) if len(pieces) > 1 else x, axis=axis, n=n)
+
+
+@Op
+def _diff(x: Tensor, *, axis: int, n: int) -> Tensor:
+    result = cast(reshape(x, x.shape), x.dtype.arithmetic)
+    for _ in range(min(n, x.shape[axis])):
+        later, earlier = part(result, axis, slice(1, None)), part(result, axis, slice(-1))
+        result = later != earlier if x.dtype is bool_ else later - earlier
+    return cast(result, x.dtype)

@@ -1,0 +1,159 @@
+"""Membership, and the ops whose shape depends on values. Those read one count from the device, and raise under jit."""
+
+from typing import NamedTuple
+
+from portanet.core.dispatch import Op
+from portanet.core.tensor import Operand, Tensor
+from portanet.core.trace import forbid
+from portanet.core.transfer import literal
+from portanet.dtypes import bool_, int64
+from portanet.errors import ArgumentError, ShapeError
+from portanet.ops.arithmetic import minimum
+from portanet.ops.gathering import as_indices, gather, put_at, take_checked, with_length
+from portanet.ops.joining import join
+from portanet.ops.logic import where
+from portanet.ops.operands import as_axis, as_integer, as_tensor, unify
+from portanet.ops.operation import operation
+from portanet.ops.primitives import broadcast, cast, copy, part, positions, reshape, zero
+from portanet.ops.scans import running_sum
+from portanet.ops.sorting import count_before, sorting_order
+from portanet.ops.views import expand_dims, fitted
+
+
+class UniqueAll(NamedTuple):
+    values: Tensor
+    indices: Tensor
+    inverse_indices: Tensor
+    counts: Tensor
+
+
+class UniqueCounts(NamedTuple):
+    values: Tensor
+    counts: Tensor
+
+
+class UniqueInverse(NamedTuple):
+    values: Tensor
+    inverse_indices: Tensor
+
+
+def _needs_values(
+    name: str, remedy: str = "call it outside the function, or keep the shape fixed with pn.where"
+) -> None:
+    forbid(f"{name}, whose result's shape depends on values,", remedy)
+
+
+def _expand(running_counts: Tensor) -> Tensor:
+    """Each position as many times as its count, given the counts' running sum."""
+    length = int(running_counts[-1]) if running_counts.size else 0
+    return count_before(running_counts, positions(length, running_counts.device), with_equals=True)
+
+
+@operation()
+def nonzero(x: Tensor, /) -> tuple[Tensor, ...]:
+    """For each axis, the `int64` positions along it of the elements that are not zero, in row-major order."""
+    return nonzero_for("nonzero", as_tensor("nonzero", x))
+
+
+def nonzero_for(name: str, x: Tensor) -> tuple[Tensor, ...]:
+    _needs_values(name)
+    if not x.ndim:
+        raise ShapeError(f"{name}: a 0-d tensor has no positions; reshape it to (1,)")
+    flat = _expand(running_sum(reshape(cast(cast(x, bool_), int64), (x.size,)), axis=0))
+    coordinates = []
+    for length in x.shape[:0:-1]:
+        flat, coordinate = flat // max(length, 1), flat % max(length, 1)
+        coordinates.append(coordinate)
+    return flat, *reversed(coordinates)
+
+
+@operation()
+def repeat(x: Tensor, repeats: int | Tensor, /, *, axis: int | None = None) -> Tensor:
+    """Each element along `axis` several times over: `repeats` times, or `repeats[i]`. With no axis, flattened."""
+    x = as_tensor("repeat", x)
+    x = reshape(x, (x.size,)) if axis is None else x
+    axis = as_axis("repeat", axis or 0, x.ndim)
+    if not hasattr(repeats, "__len__"):
+        times = as_integer("repeat", "repeats", repeats)
+        if times < 0:
+            raise ArgumentError(f"repeat: cannot repeat {times} times; use zero or more")
+        copies = broadcast(expand_dims(x, axis + 1), with_length(x.shape, axis, x.shape[axis], times))
+        return reshape(copies, with_length(x.shape, axis, x.shape[axis] * times))
+    _needs_values("repeat with a tensor of counts", "call it outside the function, or pass one integer")
+    counts = cast(as_indices("repeat", x, repeats), int64)  # type: ignore[arg-type]
+    counts = broadcast(counts, fitted("repeat", counts, (x.shape[axis],)))
+    if counts.size and (fewest := int(counts.min())) < 0:
+        raise ArgumentError(f"repeat: cannot repeat {fewest} times; use zero or more")
+    return take_checked(x, _expand(running_sum(counts, axis=0)), axis=axis)
+
+
+class _Runs:
+    """The runs of equal elements in a sorted tensor. Each NaN is a run of its own, and −0 is 0."""
+
+    def __init__(self, name: str, x: Tensor) -> None:
+        _needs_values(name)
+        x = as_tensor(name, x)
+        flat = reshape(x, (x.size,))
+        self._shape, self._order = x.shape, sorting_order(flat, axis=0, descending=False)
+        self._runs_so_far = _count_runs(flat.detach(), self._order)
+        self._starts = _expand(self._runs_so_far)
+        self.indices = gather(self._order, self._starts, axis=0)
+        self.values = gather(flat, self.indices, axis=0)
+
+    def inverse_indices(self) -> Tensor:
+        return reshape(put_at(zero(self._order), self._order, self._runs_so_far - 1, axis=0), self._shape)
+
+    def counts(self) -> Tensor:
+        bounds = join([self._starts, literal(self._order.size, int64, self._order.device, (1,))], 0)
+        return part(bounds, 0, slice(1, None)) - self._starts
+
+
+@Op
+def _count_runs(x: Tensor, order: Tensor) -> Tensor:
+    ordered, places = gather(x, order, axis=0), positions(x.size, x.device)
+    previous = gather(ordered, where(places == 0, 0, places - 1), axis=0)
+    return running_sum(cast((places == 0) | (ordered != previous), int64), axis=0)
+
+
+@operation()
+def unique_values(x: Tensor, /) -> Tensor:
+    """The distinct elements in order. No NaN equals another."""
+    return _Runs("unique_values", x).values
+
+
+@operation()
+def unique_counts(x: Tensor, /) -> UniqueCounts:
+    """The distinct `values` in order, and their `counts`."""
+    runs = _Runs("unique_counts", x)
+    return UniqueCounts(runs.values, runs.counts())
+
+
+@operation()
+def unique_inverse(x: Tensor, /) -> UniqueInverse:
+    """The distinct `values` in order, and the `inverse_indices` that pick `x` from them."""
+    runs = _Runs("unique_inverse", x)
+    return UniqueInverse(runs.values, runs.inverse_indices())
+
+
+@operation()
+def unique_all(x: Tensor, /) -> UniqueAll:
+    """The distinct `values` in order, their first `indices` in the flattened `x`, `inverse_indices` and `counts`."""
+    runs = _Runs("unique_all", x)
+    return UniqueAll(runs.values, runs.indices, runs.inverse_indices(), runs.counts())
+
+
+@operation()
+def isin(x1: Operand, x2: Operand, /, *, invert: bool = False) -> Tensor:
+    """Whether each element of `x1` equals some element of `x2`, or with `invert`, none."""
+    dtype, (x, members) = unify("isin", x1, x2)
+    return _isin(cast(x.detach(), dtype), cast(members.detach(), dtype), invert=bool(invert))
+
+
+@Op
+def _isin(x: Tensor, members: Tensor, *, invert: bool) -> Tensor:
+    if not members.size:
+        return copy(literal(invert, bool_, x.device, x.shape))
+    flat, members = reshape(x, (x.size,)), reshape(members, (members.size,))
+    ordered = gather(members, sorting_order(members, axis=0, descending=False), axis=0)
+    nearest = gather(ordered, minimum(count_before(ordered, flat, with_equals=False), members.size - 1), axis=0)
+    return reshape(nearest != flat if invert else nearest == flat, x.shape)

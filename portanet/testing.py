@@ -1,0 +1,94 @@
+"""Checks for users' own layers and derivatives."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from portanet.core.scope import scope
+from portanet.core.tensor import Tensor
+from portanet.core.values import share
+from portanet.dtypes import float32, float64
+from portanet.errors import ArgumentError
+from portanet.graph.transforms import derivatives
+from portanet.graph.trees import leaves
+from portanet.nn.module import Module
+from portanet.ops.creation import asarray
+from portanet.ops.random import get_rng_state, set_rng_state
+
+__all__ = ["gradcheck"]
+
+# A central difference errs by about step² from curvature and eps / step from rounding, which are equal near eps^(1/3).
+_STEP_AND_TOLERANCE = {float64: (1e-6, 1e-5), float32: (4e-3, 2e-2)}
+_MOST_ELEMENTS = 48
+
+
+def gradcheck(fn_or_module: Callable[..., Any], *inputs: Any, tolerance: float | None = None) -> float:
+    """Check the gradients for float inputs, and a module's parameters, against central differences.
+
+    It works on copies, in `float64` if the device has it. Each tensor is checked in up to 48 elements, and along a
+    random direction that covers the rest. Returns the largest error, relative to the tensor's largest gradient or to
+    1 if that is more. An error over `tolerance` (1e-5, or 2e-2 in `float32`) raises `AssertionError` with the culprit.
+    """
+    fn = copy.deepcopy(fn_or_module) if isinstance(fn_or_module, Module) else fn_or_module
+    args = [asarray(each).detach() if isinstance(each, Tensor | np.ndarray) else each for each in inputs]
+    checked = {f"input {at}": x for at, x in enumerate(args) if isinstance(x, Tensor) and x.dtype.is_float}
+    floats = list(checked.values())
+    if isinstance(fn, Module):
+        checked |= {f"parameter {name}": x for name, x in fn.named_parameters() if x.requires_grad}
+        floats += [x for x in (*fn.parameters(), *fn.buffers()) if x.dtype.is_float]
+    if not checked:
+        raise ArgumentError("gradcheck: there is no float input and no parameter to check")
+    dtype = float64 if floats[0].device.info.float64 else float32
+    step, usual_tolerance = _STEP_AND_TOLERANCE[dtype]
+    for x in floats:
+        x._value, x._grad = share(x.detach().astype(dtype)._value), None
+    for x in checked.values():
+        x.requires_grad = True
+
+    rng, random_state = np.random.default_rng(0), get_rng_state()
+    weights: list[Tensor] = []
+
+    def loss() -> Tensor:
+        """The outputs projected on random weights, which a plain sum would not be: it hides a wrong transpose."""
+        set_rng_state(random_state)
+        outputs = [y.astype(dtype) for y in leaves(Tensor, fn(*args)) if y.dtype.is_float]
+        if not outputs:
+            raise ArgumentError("gradcheck: the function returns no float tensor")
+        weights[:] = weights or [asarray(rng.standard_normal(y.shape), dtype=dtype, device=y.device) for y in outputs]
+        terms = [(y * weight).sum() for y, weight in zip(outputs, weights, strict=True)]
+        return sum(terms[1:], terms[0])
+
+    def slope(x: Tensor, direction: NDArray[Any]) -> float:
+        centre, ends = x.detach(), []
+        with scope.set(recording=False):
+            for distance in (step, -step):
+                x[...] = centre + distance * direction
+                ends.append(loss().item())
+            x[...] = centre
+        return float(ends[0] - ends[1]) / (2 * step)
+
+    with scope.set(recording=True):
+        value = loss()
+    with scope.set(recording=False):
+        gradients = derivatives(value, list(checked.values()), [x._origin for x in checked.values()])
+    errors = {}
+    for (name, x), gradient in zip(checked.items(), gradients, strict=True):
+        claimed = gradient.numpy()
+        misses = [abs(slope(x, each) - np.vdot(claimed, each)) for each in _directions(x, rng)]
+        errors[name] = float(np.max(misses, initial=0) / np.abs(claimed).max(initial=1))
+    set_rng_state(random_state)
+    limit = usual_tolerance if tolerance is None else tolerance
+    if wrong := [f"{name} (by {error:.2g})" for name, error in errors.items() if not error <= limit]:
+        raise AssertionError(f"gradcheck: the gradient is off for {', '.join(wrong)}; the tolerance is {limit:g}")
+    return max(errors.values())
+
+
+def _directions(x: Tensor, rng: np.random.Generator) -> list[NDArray[Any]]:
+    """Unit vectors in the shape of `x`."""
+    directions = [np.arange(x.size) == element for element in rng.permutation(x.size)[:_MOST_ELEMENTS]]
+    if x.size > _MOST_ELEMENTS:
+        directions.append(rng.standard_normal(x.size))
+    return [(each / np.linalg.norm(each)).reshape(x.shape) for each in directions]
