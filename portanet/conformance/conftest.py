@@ -1,0 +1,43 @@
+"""The suite's options, the engines that it runs on, and the table that ends a run."""
+
+import os
+from collections.abc import Iterator
+
+import pytest
+
+import portanet as pn
+from portanet.conformance.records import FAMILY_OF
+from portanet.conformance.subject import Subject, poisoned
+from portanet.conformance.summary import print_summary
+from portanet.core.placement import as_device
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("portanet", "portanet conformance")
+    group.addoption("--engine", action="append", help="an engine to test; may be repeated (default: cpu and opencl)")
+    group.addoption("--thorough", action="store_true", help="cross every dtype with every layout, from a new seed")
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if "subject" in metafunc.fixturenames:
+        built_in = ["cpu", os.environ.get("PORTANET_TEST_OPENCL", "opencl")]
+        metafunc.parametrize("subject", metafunc.config.getoption("engine", None) or built_in, indirect=True)
+
+
+@pytest.fixture
+def subject(request: pytest.FixtureRequest) -> Iterator[Subject]:
+    """The engine under test, as the default device."""
+    given = request.node.callspec.params
+    family = given.get("family") or FAMILY_OF.get(given.get("name")) or request.module.FAMILY
+    request.node.user_properties += [("engine", request.param), ("family", family)]
+    try:
+        as_device(request.param)
+    except pn.PortanetError as error:
+        is_required = request.config.getoption("engine", None) or os.environ.get("CI")
+        (pytest.fail if is_required else pytest.skip)(f"{request.param} is NOT being tested: {error}")
+    with poisoned(request.param) as device:
+        yield Subject(request.param, device, request.config.getoption("thorough", False))
+
+
+def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
+    print_summary(terminalreporter)

@@ -1,0 +1,93 @@
+"""The engine under test, and how much is asked of it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from unittest.mock import patch
+from zlib import crc32
+
+import numpy as np
+import pytest
+
+import portanet as pn
+from portanet import dtypes
+from portanet.conformance.drawing import Plan
+from portanet.conformance.layouts import LAYOUTS, POISON
+from portanet.conformance.record import Mode, Record
+from portanet.core.placement import as_device
+from portanet.dtypes import DType, float32, float64
+from portanet.engines.pool import Storage
+
+
+@contextmanager
+def poisoned(engine: str) -> Iterator[pn.Device]:
+    """Use the engine, with every buffer filled with NaN as it leaves the pool, so that an unwritten element shows."""
+    device = as_device(engine)
+    take = device.pool.take
+
+    def take_poisoned(nbytes: int) -> Storage:
+        storage = take(nbytes)
+        device.engine.upload(storage.buffer, np.full(storage.nbytes, POISON, np.uint8))
+        return storage
+
+    with pn.use_engine(device), patch.object(device.pool, "take", take_poisoned):
+        yield device
+
+
+@dataclass(frozen=True)
+class Subject:
+    """An engine that compiles pays for each new kernel, so a quick run gives it a few variants of each op."""
+
+    engine: str
+    device: pn.Device
+    thorough: bool = False
+
+    @property
+    def is_frugal(self) -> bool:
+        return self.device.info.kind != "host" and not self.thorough
+
+    @property
+    def dtypes(self) -> tuple[DType, ...]:
+        return tuple(dtype for dtype in dtypes.ALL if dtype is not float64 or self.device.info.float64)
+
+    def require(self, dtype: DType) -> None:
+        if dtype not in self.dtypes:
+            pytest.skip(f"{self.engine} declares that it has no {dtype}")
+
+    def value_plans(self, record: Record) -> list[Plan]:
+        taken = self._taken(record.dtypes)
+        if self.is_frugal:  # the ops' names spread the dtypes and layouts over them
+            turn = crc32(record.name.encode())
+            return [self.pinned(record.name, taken[turn % len(taken)], LAYOUTS[turn // 64 % len(LAYOUTS)], 8)]
+        if self.thorough:
+            crossed = [self.pinned(record.name, dtype, layout, 6) for dtype in taken for layout in LAYOUTS]
+            return [self.free(record.name, taken, 300), *crossed]
+        rotated = [self.pinned(record.name, dtype, LAYOUTS[at % len(LAYOUTS)], 2) for at, dtype in enumerate(taken)]
+        return [self.free(record.name, taken, 24), *rotated]
+
+    def compiled_plans(self, record: Record) -> list[Plan]:
+        if self.is_frugal:
+            dtype = float32 if float32 in record.dtypes else record.dtypes[-1]
+            return [replace(self.pinned(record.name, dtype, "contiguous", 4), fixed_sizes=True)]
+        return [self.free(record.name, record.dtypes, 60 if self.thorough else 6)]
+
+    def derivatives(self, record: Record) -> list[tuple[Mode, int]]:
+        """The modes and orders to check. The rules are the same on every engine, and only their kernels differ."""
+        if self.is_frugal:
+            return [("compiled" if "compiled" in record.modes else "eager", 1)]
+        return [(mode, order) for mode in record.modes for order in (1, 2)]
+
+    def gradient_plans(self, record: Record, mode: Mode) -> list[Plan]:
+        plans = [replace(self.pinned(record.name, float32, "contiguous", 1), fixed_sizes=True)]
+        if self.thorough or (mode == "eager" and not self.is_frugal):
+            plans.append(self.free(record.name, [float64, float32], 30 if self.thorough else 6))
+        return [replace(plan, smooth=True) for plan in plans]
+
+    def free(self, name: str, among: Sequence[DType], examples: int) -> Plan:
+        return Plan(name, self._taken(among), examples, self.dtypes)
+
+    def pinned(self, name: str, dtype: DType, layout: str, examples: int) -> Plan:
+        return Plan(f"{name} {dtype} {layout}", (dtype,), examples, self.dtypes, pinned=True, layout=layout)
+
+    def _taken(self, among: Sequence[DType]) -> tuple[DType, ...]:
+        return tuple(dtype for dtype in among if dtype in self.dtypes)

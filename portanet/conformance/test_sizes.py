@@ -1,0 +1,183 @@
+"""Sizes on both sides of the edges of vectors, tiles and work-groups. The smallest come first, and so are reported.
+
+An eager kernel takes its sizes as arguments, so a long list of them costs an engine little.
+"""
+
+from itertools import combinations
+
+import numpy as np
+import pytest
+
+from portanet.conformance.calls import Call, Input
+from portanet.conformance.checks import check_values
+from portanet.conformance.layouts import fitted
+from portanet.conformance.record import ALL, NUMBERS
+from portanet.conformance.records.linalg import dominant, positive_definite, shuffled
+from portanet.conformance.search import verify
+from portanet.conformance.subject import Subject
+from portanet.conformance.values import Domain, sample
+from portanet.dtypes import DType, bfloat16, float16, float32, int8, int32, int64
+from portanet.layout import Shape
+
+LENGTHS = sorted({2**power + step for power in range(2, 17) for step in (-1, 0, 1)})
+SOME_LENGTHS = [3, 15, 16, 17, 255, 256, 257, 1025, 4097, 32767, 32768, 32769]
+PRODUCTS = [  # rows, depth, columns
+    (3, 0, 4), (2, 3, 2), (5, 7, 15), (6, 8, 16), (7, 9, 17), (13, 33, 31), (16, 16, 32), (17, 15, 33), (31, 255, 63),
+    (32, 256, 64), (33, 257, 65), (63, 31, 129), (64, 64, 128), (65, 17, 127), (129, 513, 70), (3, 4099, 5),
+    (257, 5, 259),
+]  # fmt: skip
+ORDINARY = Domain(beyond="nothing", wraps=True)
+
+
+def noise(*shape: int, dtype: DType = float32, layout: str = "contiguous", domain: Domain = ORDINARY) -> Input:
+    values = sample(np.random.default_rng([*shape, len(layout)]), dtype, shape, domain, "noise")
+    return Input(fitted(values, layout), dtype, None, layout)
+
+
+def positions(length: int, *shape: int) -> Input:
+    return Input(np.random.default_rng(shape).integers(-length, length, shape), int64, operand=False)
+
+
+@pytest.mark.parametrize("name", ["add"])
+@pytest.mark.parametrize("dtype", [float32, float16, int8], ids=str)
+def test_map_lengths(subject: Subject, name: str, dtype: DType) -> None:
+    for n in LENGTHS:
+        verify(subject, check_values, name, Call(noise(n, dtype=dtype), noise(n, dtype=dtype, layout="offset")))
+    for n in SOME_LENGTHS:
+        verify(subject, check_values, name, Call(noise(3, n, dtype=dtype), noise(3, 1, dtype=dtype)))
+
+
+@pytest.mark.parametrize("name", ["matmul"])
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [
+        ("contiguous", "contiguous"),
+        ("contiguous", "transposed"),
+        ("transposed", "offset"),
+        ("transposed", "transposed"),
+        ("strided", "reversed"),
+        ("broadcast", "stretched"),
+    ],
+)
+def test_product_layouts(subject: Subject, name: str, left: str, right: str) -> None:
+    for m, k, n in PRODUCTS:
+        verify(subject, check_values, name, Call(noise(m, k, layout=left), noise(k, n, layout=right)))
+
+
+@pytest.mark.parametrize("name", ["matmul"])
+@pytest.mark.parametrize("dtype", [dtype for dtype in NUMBERS if dtype is not float32], ids=str)
+def test_product_dtypes(subject: Subject, name: str, dtype: DType) -> None:
+    subject.require(dtype)
+    layout = "transposed" if NUMBERS.index(dtype) % 2 else "contiguous"
+    for m, k, n in PRODUCTS[4::3] if subject.is_frugal else PRODUCTS:
+        verify(subject, check_values, name, Call(noise(m, k, dtype=dtype), noise(k, n, dtype=dtype, layout=layout)))
+
+
+@pytest.mark.parametrize("name", ["matmul"])
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [
+        ((3, 17, 33), (3, 33, 35)),
+        ((2, 1, 9, 259), (3, 259, 18)),
+        ((7, 20), (4, 20, 19)),
+        ((300,), (300, 67)),
+        ((67, 300), (300,)),
+        ((32769,), (32769,)),
+        ((33, 1), (1, 35)),
+    ],
+    ids=str,
+)
+def test_batched_and_thin_products(subject: Subject, name: str, left: Shape, right: Shape) -> None:
+    verify(subject, check_values, name, Call(noise(*left), noise(*right)))
+
+
+@pytest.mark.parametrize("name", ["nn.functional.linear"])
+@pytest.mark.parametrize(
+    ("sizes", "dtype"), [((33, 257, 65), float32), ((64, 64, 128), float32), ((13, 300, 35), bfloat16)], ids=str
+)
+def test_compiled_product_with_an_epilogue(subject: Subject, name: str, sizes: Shape, dtype: DType) -> None:
+    m, k, n = sizes
+    call = Call(noise(m, k, dtype=dtype), noise(n, k, dtype=dtype), noise(n, dtype=dtype))
+    verify(subject, check_values, name, call, "compiled")
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("sum", float32), ("sum", int32), ("argmax", float32)], ids=str)
+def test_reduction_lengths(subject: Subject, name: str, dtype: DType) -> None:
+    for n in LENGTHS:
+        verify(subject, check_values, name, Call(noise(n, dtype=dtype)))
+        verify(subject, check_values, name, Call(noise(3, n, dtype=dtype), axis=1))
+        verify(subject, check_values, name, Call(noise(n, 3, dtype=dtype), axis=0))
+
+
+@pytest.mark.parametrize("name", ["sum"])
+@pytest.mark.parametrize("axes", [axes for count in range(1, 5) for axes in combinations(range(4), count)], ids=str)
+def test_every_pattern_of_axes(subject: Subject, name: str, axes: tuple[int, ...]) -> None:
+    for shape in [(2, 3, 4, 5), (3, 17, 5, 33), (33, 2, 65, 16)]:
+        verify(subject, check_values, name, Call(noise(*shape), axis=axes))
+
+
+@pytest.mark.parametrize("name", ["sum", "max"])
+@pytest.mark.parametrize("dtype", ALL, ids=str)
+def test_reduction_dtypes(subject: Subject, name: str, dtype: DType) -> None:
+    subject.require(dtype)
+    axis = (ALL.index(dtype) + (name == "max")) % 2
+    for shape in [(19, 35), (65, 257)]:
+        verify(subject, check_values, name, Call(noise(*shape, dtype=dtype), axis=axis))
+
+
+@pytest.mark.parametrize("name", ["max", "min"])
+def test_nan_is_found_in_any_position(subject: Subject, name: str) -> None:
+    for n in SOME_LENGTHS:
+        rows = noise(4, n).values
+        rows[[0, 1, 2], [0, n // 2, n - 1]] = np.nan
+        verify(subject, check_values, name, Call(Input(rows), axis=1))
+        verify(subject, check_values, name, Call(Input(rows.T), axis=0))
+
+
+@pytest.mark.parametrize("name", ["mean"])
+@pytest.mark.parametrize("dtype", [float16, bfloat16], ids=str)
+def test_half_precision_accumulates_wider(subject: Subject, name: str, dtype: DType) -> None:
+    verify(subject, check_values, name, Call(Input(np.ones(100_000), dtype)))
+
+
+@pytest.mark.parametrize("name", ["cumulative_sum", "sort", "argsort"])
+def test_scan_and_sort_lengths(subject: Subject, name: str) -> None:
+    for n in SOME_LENGTHS:
+        ties = Domain(-99, 99, beyond="nothing")
+        verify(subject, check_values, name, Call(noise(n, dtype=int32, domain=ties)))
+
+
+@pytest.mark.parametrize("name", ["take"])
+@pytest.mark.parametrize("dtype", [float32, int8, float16, int64], ids=str)
+def test_gather_sizes(subject: Subject, name: str, dtype: DType) -> None:
+    for n in SOME_LENGTHS:
+        verify(subject, check_values, name, Call(noise(n, 5, dtype=dtype), positions(n, 257), axis=0))
+        verify(subject, check_values, name, Call(noise(3, 65, dtype=dtype), positions(65, n), axis=1))
+
+
+@pytest.mark.parametrize("name", ["scatter_add"])
+@pytest.mark.parametrize("dtype", [float32, float16, int8], ids=str)
+def test_scatter_adds_every_duplicate(subject: Subject, name: str, dtype: DType) -> None:
+    for n in SOME_LENGTHS:
+        for axis, target, updates in (
+            [(0, (7, 17), (n, 17)), (1, (3, 300), (3, n))] if n < 5000 else [(0, (7, 2), (n, 2))]
+        ):
+            call = Call(
+                noise(*target, dtype=dtype), positions(target[axis], *updates), noise(*updates, dtype=dtype), axis=axis
+            )
+            verify(subject, check_values, name, call)
+
+
+@pytest.mark.parametrize("name", ["x[arrays] = v"])
+def test_the_last_duplicate_wins(subject: Subject, name: str) -> None:
+    for n in SOME_LENGTHS:
+        verify(subject, check_values, name, Call(noise(65, 3), (positions(65, n),), noise(n, 3)))
+
+
+@pytest.mark.parametrize("name", ["cholesky", "triangular_solve", "linalg.solve"])
+def test_factoring_sizes(subject: Subject, name: str) -> None:
+    rng = np.random.default_rng(0)
+    for n in [33, 70] if subject.is_frugal else [15, 16, 17, 31, 32, 33, 64, 65, 130]:
+        make = {"cholesky": positive_definite, "triangular_solve": dominant, "linalg.solve": shuffled}[name]
+        sides = [] if name == "cholesky" else [noise(2, n, 5)]
+        verify(subject, check_values, name, Call(Input(make(rng, (2, n, n))), *sides))
