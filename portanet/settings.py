@@ -44,6 +44,12 @@ def opencl_schedule() -> str | None:
     return _choice("PORTANET_OPENCL_SCHEDULE", "cpu", "gpu")
 
 
+def check() -> None:
+    """Raise if a variable that engines read is not understood, which would otherwise look like a broken driver."""
+    print_kernels()
+    opencl_schedule()
+
+
 def _choice(variable: str, *allowed: str) -> str | None:
     value = os.environ.get(variable, "").strip().lower()
     if value and value not in allowed:

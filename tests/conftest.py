@@ -1,10 +1,15 @@
 """Fixtures for all tests. `engine` runs a test on each built-in engine, and `run` both eager and compiled."""
 
+import importlib
 import os
+import subprocess
+import sys
+import textwrap
 
 import pytest
 
 import portanet as pn
+from portanet.core.program import Program
 
 OPENCL = os.environ.get("PORTANET_TEST_OPENCL", "opencl")
 
@@ -45,6 +50,46 @@ def opencl():
 def run(request):
     """Wraps a function in `pn.jit`, or leaves it as it is."""
     return pn.jit if request.param == "compiled" else lambda function: function
+
+
+@pytest.fixture(scope="session")
+def torch():
+    """PyTorch, as an oracle. CI must have it."""
+    return importlib.import_module("torch") if os.environ.get("CI") else pytest.importorskip("torch")
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Runs a script, which must succeed, in a new process with the given environment variables."""
+
+    def run_script(script, **variables):
+        inherited = {name: value for name, value in os.environ.items() if name != "PORTANET_ENGINE"}
+        done = subprocess.run(
+            [sys.executable, "-c", textwrap.dedent(script)],
+            env=inherited | {name: str(value) for name, value in variables.items()},
+            cwd=tmp_path,
+            capture_output=True,
+            text=True,
+            timeout=300,
+        )
+        assert done.returncode == 0, done.stderr
+        return done
+
+    return run_script
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    """A list that gains an item whenever a program is compiled, for jit or for an eager op."""
+    compiled = []
+    original = Program.__init__
+
+    def counting(self, plan, device):
+        compiled.append(plan)
+        original(self, plan, device)
+
+    monkeypatch.setattr(Program, "__init__", counting)
+    return compiled
 
 
 def pytest_terminal_summary(terminalreporter):

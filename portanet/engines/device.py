@@ -96,6 +96,8 @@ class Device:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, str):
             return self is other
+        if other.strip().lower().partition(":")[0] != self._label.partition(":")[0]:
+            return False  # without loading that engine's drivers
         try:
             return other == self._label or self._resolve(other) is self
         except EngineError:

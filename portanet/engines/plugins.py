@@ -13,6 +13,7 @@ from portanet.errors import EngineError
 def discover() -> dict[str, EngineFactory]:
     """Every engine's factory, by name. Where a plugin is broken, its factory raises the reason."""
     factories: dict[str, EngineFactory] = {}
+    broken: list[tuple[EntryPoint, str]] = []
     # Built-in engines come first, so that no plugin takes their names.
     for entry in sorted(entry_points(group="portanet"), key=lambda e: (not e.module.startswith("portanet."), e.name)):
         try:
@@ -20,9 +21,11 @@ def discover() -> dict[str, EngineFactory]:
             if taken := sorted(factories.keys() & offered.keys()):
                 raise EngineError(f"the engine name {taken[0]!r} is already taken")
             factories.update(offered)
-        except Exception as error:
-            name = entry.module if entry.name in factories else entry.name
-            factories[name] = _failing(f"the plugin {entry.value} did not load: {error}; repair or uninstall it")
+        except (Exception, SystemExit) as error:
+            broken.append((entry, f"the plugin {entry.value} did not load: {error}; repair or uninstall it"))
+    for entry, reason in broken:  # last, so that none takes the name of an engine that works
+        name = entry.name.lower()
+        factories[f"{name}-broken" if name in factories else name] = _failing(reason)
     return factories
 
 

@@ -1,5 +1,6 @@
 """Recycles a device's buffers, and counts its memory."""
 
+import gc
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import lru_cache
@@ -101,6 +102,7 @@ class BufferPool:
                 else:
                     self._held += size
                     return buffer
+            gc.collect()  # a reference cycle may be all that holds a tensor
             self.empty()
             self._engine.synchronize()
         total = f" of {self._info.memory:,}" if self._info.memory else ""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cache
 from threading import RLock
 
+from portanet import settings
 from portanet.engines import plugins
 from portanet.engines.device import Device
 from portanet.engines.interface import INTERFACE_VERSION, ComputeEngine, DeviceInfo
@@ -31,6 +32,7 @@ class DeviceReport:
 def resolve(name: str | None) -> Device:
     """The device that `name` stands for, or with None the best one. Nothing is substituted for one that cannot run."""
     if name not in _named:
+        settings.check()
         with _lock:
             _named[name] = _automatic() if name is None else _find(name)
     return _named[name]
@@ -42,6 +44,7 @@ def used() -> list[Device]:
 
 def survey() -> list[DeviceReport]:
     """Try every device of every engine."""
+    settings.check()
     with _lock:
         return [report for engine in _factories() for report in _reports(engine)]
 

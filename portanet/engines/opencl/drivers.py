@@ -1,16 +1,20 @@
 """Finds OpenCL devices, including the one that the `cpu-driver` extra brings."""
 
+import atexit
+import importlib
 import os
 import platform
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from importlib import metadata
 from pathlib import Path
 
+import platformdirs
 import pyopencl as cl
 
+from portanet.engines.opencl.runtime import refuse_forks
 from portanet.errors import EngineError
 
 _VENDORS = "OCL_ICD_VENDORS"
@@ -18,12 +22,17 @@ _VENDORS = "OCL_ICD_VENDORS"
 
 def find_devices() -> list[cl.Device]:
     """Every device of every driver. Raises, with the remedy, if there is none."""
+    # PoCL would compile each kernel twice: once for the binary that is cached, and again for its first launch.
+    os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
+    refuse_forks()
     platforms, devices = [], []
-    with _bundled_driver_listed(), suppress(cl.Error):  # the loader reports "no driver" as an error
-        platforms = cl.get_platforms()
-    for each in platforms:
-        with suppress(cl.Error):
-            devices += each.get_devices()
+    with _writable_user_cache():
+        importlib.import_module("pyopencl.invoker")  # which opens pyopencl's cache
+        with _bundled_driver_listed(), suppress(cl.Error):  # the loader reports "no driver" as an error
+            platforms = cl.get_platforms()
+        for each in platforms:
+            with suppress(cl.Error):
+                devices += each.get_devices()
     if devices:
         return devices
     names = ", ".join(each.name for each in platforms)
@@ -32,6 +41,33 @@ def find_devices() -> list[cl.Device]:
     if platform.machine() == "x86_64":
         for_cpu = f"portanet's `cpu-driver` extra, or {for_cpu}"
     raise EngineError(f"{cause}; install your GPU's OpenCL driver, or for the CPU {for_cpu}; or use the engine 'cpu'")
+
+
+@contextmanager
+def _variable(name: str, value: str) -> Iterator[None]:
+    before = os.environ.get(name)
+    os.environ[name] = value
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = before
+
+
+def _writable_user_cache() -> AbstractContextManager[None]:
+    """PoCL and pyopencl fail if they cannot write to the user's cache folder, so they are then lent another."""
+    with suppress(OSError), tempfile.TemporaryFile(dir=platformdirs.user_cache_path(ensure_exists=True)):
+        return nullcontext()
+    spare, process = tempfile.mkdtemp(prefix="portanet-"), os.getpid()
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == process:  # not when a forked child exits
+            shutil.rmtree(spare, ignore_errors=True)
+
+    return _variable("XDG_CACHE_HOME", spare)
 
 
 @contextmanager
@@ -57,14 +93,8 @@ def _bundled_driver_listed() -> Iterator[None]:
         # The runtime would also offer a second copy of itself.
         if not any(library.name in entry.read_text(errors="replace") and _loads(entry) for entry in folder.iterdir()):
             (folder / "portanet-cpu-driver.icd").write_text(str(library))
-        os.environ[_VENDORS] = name
-        try:
+        with _variable(_VENDORS, name):
             yield
-        finally:
-            if before is None:
-                del os.environ[_VENDORS]
-            else:
-                os.environ[_VENDORS] = before
 
 
 def _loads(entry: Path) -> bool:

@@ -25,9 +25,19 @@ _LAUNCHES_BETWEEN_WAITS = 512
 _LARGEST_QUEUED_UPLOAD = 1 << 20
 _MOST_QUEUED_UPLOADS = 32
 
+_drivers_process: int | None = None
+
+
+def refuse_forks() -> None:
+    """Call as the drivers load. Their threads do not survive a fork, so a child that used any device would hang."""
+    global _drivers_process
+    _drivers_process = _drivers_process or os.getpid()
+
 
 class Runtime:
     def __init__(self, device: cl.Device) -> None:
+        refuse_forks()
+        self.check_process()
         self._device = device
         self.context = cl.Context([device])
         self.queue = cl.CommandQueue(self.context)
@@ -41,7 +51,6 @@ class Runtime:
         self._launches = 0
         self._milestone: cl.Event | None = None
         self._uploads: deque[cl.Event] = deque(maxlen=_MOST_QUEUED_UPLOADS)  # dropping an upload's event waits for it
-        self._process = os.getpid()
 
     def build(self, sources: Sequence[KernelSource]) -> list[cl.Kernel]:
         """Build, as one program, those of the kernels that are new."""
@@ -109,7 +118,7 @@ class Runtime:
             raise self._failure("waiting", error) from error
 
     def check_process(self) -> None:
-        if os.getpid() != self._process:
+        if os.getpid() != _drivers_process:
             raise EngineError(
                 "a forked process cannot use its parent's OpenCL device; "
                 "start workers with multiprocessing.get_context('spawn')"
