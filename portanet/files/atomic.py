@@ -1,5 +1,6 @@
 """Replaces a file all at once."""
 
+import errno
 import os
 import secrets
 import stat
@@ -12,6 +13,8 @@ from pathlib import Path
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a draft to write, which then becomes `path`. Whatever goes wrong, `path` is the old file or the new one."""
     path = path.resolve()  # write through a link, not over it
+    if path.exists() and not path.is_file():  # a device or a pipe would be replaced, not written to
+        raise OSError(errno.EINVAL, "it is not a regular file; give a file's name")
     draft = path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.part")
     try:
         draft.touch(exist_ok=False)

@@ -12,8 +12,9 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from portanet.core.placement import DeviceLike, as_device
+from portanet.core.trace import forbid
 from portanet.core.transfer import upload
-from portanet.errors import FileAccessError, FileFormatError, MissingFileError, PortanetError
+from portanet.errors import DTypeError, FileAccessError, FileFormatError, MissingFileError, PortanetError
 from portanet.files.atomic import replacing
 from portanet.files.structure import put_together, take_apart
 
@@ -26,23 +27,26 @@ def save(obj: object, path: str | os.PathLike[str]) -> None:
 
     A flat dict of tensors is one that any safetensors reader opens. If saving fails, the old file is left as it was.
     """
+    forbid("saving", "return the tensors, and save them outside the function")
+    path = _as_path("save(obj, path)", path)
     outline, arrays = take_apart(obj)
     text = json.dumps(outline, separators=(",", ":"))
     checksums = {name: _checksum(name, array) for name, array in arrays.items()}
     metadata = {_VERSION: str(FORMAT_VERSION), _OUTLINE: text, _CHECKSUM: _total(text, checksums)}
     try:
-        with replacing(Path(path)) as draft:
+        with replacing(path) as draft:
             safetensors.numpy.save_file(arrays, draft, metadata)
     except FileNotFoundError:
-        raise MissingFileError(f"save: the folder {Path(path).parent} does not exist; create it first") from None
+        raise MissingFileError(f"save: the folder {path.parent} does not exist; create it first") from None
     except (OSError, safetensors.SafetensorError) as error:
         raise FileAccessError(f"save: cannot write {path}: {getattr(error, 'strerror', None) or error}") from None
 
 
 def load(path: str | os.PathLike[str], device: DeviceLike | None = None) -> Any:
     """What `save` wrote, or any other safetensors file as a dict, with its tensors on `device`. No code is run."""
+    path = _as_path("load(path)", path)
+    start = _first_bytes(path)
     where = as_device(device)
-    start = _first_bytes(Path(path))
     checksums: dict[str, int] = {}
     try:
         with safetensors.safe_open(path, "numpy") as file:
@@ -53,7 +57,7 @@ def load(path: str | os.PathLike[str], device: DeviceLike | None = None) -> Any:
                 return array
 
             metadata = file.metadata() or {}
-            if _VERSION not in metadata:
+            if metadata.keys().isdisjoint({_VERSION, _OUTLINE, _CHECKSUM}):
                 return {name: upload(file.get_tensor(name), where) for name in file.offset_keys()}
             if int(metadata[_VERSION]) > FORMAT_VERSION:
                 raise FileFormatError(
@@ -75,6 +79,12 @@ def load(path: str | os.PathLike[str], device: DeviceLike | None = None) -> Any:
         raise FileFormatError(
             f"load: {path} is damaged, or is not a safetensors file of portanet's dtypes ({error}); use another copy"
         ) from None
+
+
+def _as_path(call: str, path: object) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise DTypeError(f"{call}: the path is a {type(path).__name__}; pass a string or a pathlib.Path")
+    return Path(path)
 
 
 def _first_bytes(path: Path) -> bytes:

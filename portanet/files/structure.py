@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 from portanet.core.tensor import Tensor
 from portanet.core.transfer import download
 from portanet.dtypes import as_dtype
-from portanet.errors import DTypeError
+from portanet.errors import ArgumentError, DTypeError
 
 _RESERVED_NAME = "__metadata__"
+_DEEPEST = 100
 
 
 def take_apart(obj: object) -> tuple[Any, dict[str, NDArray[Any]]]:
@@ -27,6 +28,8 @@ def take_apart(obj: object) -> tuple[Any, dict[str, NDArray[Any]]]:
         return name
 
     def outline(value: object, path: tuple[str, ...]) -> Any:
+        if len(path) > _DEEPEST:
+            raise ArgumentError(f"save: {path[0]} is nested over {_DEEPEST} deep, or contains itself; flatten it")
         if isinstance(value, np.generic):
             value = value.item()
         match value:
