@@ -38,8 +38,10 @@ def snapshot(value: Any, on_tensor: Callable[[Tensor], Hashable] = _Identity) ->
         return kind, *[(snapshot(key), snapshot(item, on_tensor)) for key, item in value.items()]
     if isinstance(value, float | np.generic):
         return kind, repr(value)  # NaN is then equal to itself, and −0 is not 0
-    if isinstance(value, set):
+    if isinstance(value, set | frozenset):
         return kind, frozenset(map(snapshot, value))
+    if isinstance(value, slice):
+        return kind, snapshot((value.start, value.stop, value.step))
     if dataclasses.is_dataclass(kind):
         return snapshot([kind, *[getattr(value, field.name, None) for field in dataclasses.fields(kind)]])
     return (kind, value) if isinstance(value, Hashable) else _Identity(value)
@@ -55,9 +57,7 @@ class Guard:
         self.label = label
         value = read()
         self._expected = snapshot(value)
-        # Every replay asks every guard, and nearly always finds the very same objects, which needs no snapshot.
-        self._value = value if _is_immutable(value) else object()
-        self._items = list(value) if type(value) is list and all(map(_is_immutable, value)) else None
+        self._remember(value)
 
     def holds(self) -> bool:
         value, items = self._read(), self._items
@@ -65,7 +65,15 @@ class Guard:
             return True
         if items is not None and type(value) is list and len(value) == len(items) and all(map(is_, value, items)):
             return True
-        return snapshot(value) == self._expected
+        if snapshot(value) != self._expected:
+            return False
+        self._remember(value)
+        return True
+
+    def _remember(self, value: Any) -> None:
+        """Every replay asks every guard, and nearly always finds the very same objects, which needs no snapshot."""
+        self._value = value if _is_immutable(value) else object()
+        self._items = list(value) if type(value) is list and all(map(_is_immutable, value)) else None
 
 
 def _is_immutable(value: Any) -> bool:

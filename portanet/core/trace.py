@@ -172,6 +172,11 @@ class Trace:
             self._probe_of_shadow[id(shadow)] = number
         return self.shadows[first].tensor
 
+    def release(self) -> list[Tensor | None]:
+        """Hand over what the probes found. A finished trace may live long, and must not keep those tensors alive."""
+        found, self.found = self.found, []
+        return found
+
     def probe_behind(self, tensor: Tensor) -> int | None:
         """The number of the probe whose shadow this live tensor is, if it is one."""
         return self._probe_of_shadow.get(id(tensor))

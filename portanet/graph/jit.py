@@ -57,12 +57,12 @@ class _Recordings:
             if entry[0] == key and (found := entry[1].match(tensors)) is not None:
                 break
         else:
-            self._made += 1
             names = self._argument_names(len(args), kwargs)
-            if self._made == _RECORDINGS_BEFORE_WARNING and known:
-                self._warn(key, names, tensors)
             recording, found = Recording.make(self._fn, args, kwargs, names)
             entry = key, recording
+            self._made += 1
+            if self._made == _RECORDINGS_BEFORE_WARNING and known:
+                self._warn(key, names, tensors)
         if not known or entry is not known[0]:
             self._latest_first = [entry, *[other for other in known if other is not entry]][:_MOST_RECORDINGS]
         return entry[1].replay(found, jit)
@@ -70,7 +70,7 @@ class _Recordings:
     def _warn(self, key: tuple[Hashable, ...], names: list[str], tensors: list[Tensor]) -> None:
         last_key, last = self._latest_first[0]
         changed = [name for name, now, before in zip((*_MODES, *names), key, last_key, strict=False) if now != before]
-        cause = changed[0] if changed else last.first_difference(tensors)
+        cause = changed[0] if changed else last.first_difference(tensors) or "the list of arguments"
         name = getattr(self._fn, "__name__", type(self._fn).__name__)
         warnings.warn(
             f"jit has now compiled {name} {self._made} times, this time because {cause} changed; "

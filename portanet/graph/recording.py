@@ -65,7 +65,13 @@ class Recording:
                         "return the new contents, or write into the tensors with x[...] = value"
                     )
             result = map_leaves(Tensor, trace.live, result)
-        return cls(trace, result), trace.found
+        for guard in trace.guards.values():
+            if not guard.holds():
+                raise TraceError(
+                    f"jit: the function changed what {guard.label} holds, which a replay cannot repeat; "
+                    "fill it before the call, and write into its tensors with x[...] = value"
+                )
+        return cls(trace, result), trace.release()
 
     def __init__(self, trace: Trace, result: Any) -> None:
         self._probes, self._guards = trace.probes, list(trace.guards.values())
@@ -84,6 +90,10 @@ class Recording:
             (cell.owner, cell.name, None if cell.content is None else handle(cell.content))
             for cell in trace.cells.values()
             if cell.is_written
+        ]
+        # A leaf that the function made and returns keeps its gradient.
+        self._gradients = [
+            (number, handle(tensor._grad)) for number, tensor in list(made.values()) if tensor._grad is not None
         ]
         self._made = len(made)
 
@@ -149,4 +159,6 @@ class Recording:
                 handles[number]._origin = Origin(Leaf(handles[number])) if origin is Leaf else origin
         for owner, name, content in self._cells:
             object.__setattr__(owner((), found), name, None if content is None else handles[content.number])
+        for number, gradient in self._gradients:
+            handles[number]._grad = handles[gradient.number]
         return map_leaves(_Handle, lambda handle: handles[handle.number], self._result)

@@ -1,11 +1,13 @@
 """Makes a compiled function's results differentiable.
 
 The tape that the trace left is kept as a pattern, and the values on it become extra outputs of the program. A replay
-puts one entry on the real tape. Its pullback rebuilds the pattern around that replay's values and walks it, under jit
-too.
+puts one entry on the real tape for each part of the pattern that shares no op with the rest, so that a backward pass
+through one result leaves an unrelated one usable. That entry's pullback rebuilds the part around the replay's values
+and walks it, under jit too.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import islice
 from typing import Any, TypeAlias
 
 from portanet.core.autodiff import pull_back
@@ -25,23 +27,57 @@ class SavedTape:
         """`sources` maps the origin that each shadow began with to its probe."""
         self._results = results
         self._sources = sources
-        self._spent: set[Entry] = set()  # entries that a backward pass inside the function has used up
+        spent: set[Entry] = set()  # entries that a backward pass inside the function has used up
         for entry in ancestry(origin.entry for origin in results if origin):
             is_freed = entry.pullback is None and not isinstance(entry, Leaf)
-            if is_freed or any(parent and parent.entry in self._spent for parent in entry.parents):
-                self._spent.add(entry)
-        self._roots = [each for each in results if each and each.entry.pullback and each.entry not in self._spent]
-        pattern = ancestry(origin.entry for origin in self._roots)
+            if is_freed or any(parent and parent.entry in spent for parent in entry.parents):
+                spent.add(entry)
+        roots = [each for each in results if each and each.entry.pullback and each.entry not in spent]
+        self._parts = [_Part(related, sources) for related in _related(roots)]
+        self.residuals = [value for part in self._parts for value in part.residuals]
+
+    def attach(self, residuals: Sequence[Value], found: Sequence[Tensor], compile_backward: Compiler) -> list[Any]:
+        """A replay's origin for each result. The class `Leaf` stands for a new leaf."""
+        replays: dict[Origin, Origin] = {}
+        remaining = iter(residuals)
+        for part in self._parts:
+            parents = [found[self._sources[leaf]]._origin for leaf in part.leaves]
+            entry = part.entry(islice(remaining, len(part.residuals)), parents, compile_backward)
+            replays |= {root: Origin(entry, at) for at, root in enumerate(part.roots)}
+
+        def replayed(origin: Origin | None) -> Any:
+            if origin is None:
+                return None
+            if origin in self._sources:
+                return found[self._sources[origin]]._origin
+            return Leaf if isinstance(origin.entry, Leaf) else replays.get(origin, _FREED)
+
+        return [replayed(origin) for origin in self._results]
+
+
+def _related(roots: Sequence[Origin]) -> list[list[Origin]]:
+    """The roots in groups, no two of which have an op in common."""
+    groups: list[tuple[list[Origin], set[Entry]]] = []
+    for root in dict.fromkeys(roots):
+        members, ops = [root], {entry for entry in ancestry([root.entry]) if not isinstance(entry, Leaf)}
+        for group in [group for group in groups if not ops.isdisjoint(group[1])]:
+            groups.remove(group)
+            members, ops = group[0] + members, group[1] | ops
+        groups.append((members, ops))
+    return [members for members, _ in groups]
+
+
+class _Part:
+    def __init__(self, roots: list[Origin], sources: Mapping[Origin, int]) -> None:
+        pattern = ancestry(origin.entry for origin in roots)
+        self.roots = roots
+        self.leaves = [Origin(entry) for entry in pattern if Origin(entry) in sources]
         self._entries = [entry for entry in pattern if not isinstance(entry, Leaf)]
-        self._leaves = [Origin(entry) for entry in pattern if Origin(entry) in sources]
         saved = [value for entry in self._entries for value, _ in entry.saved if isinstance(value, Traced)]
         self.residuals = list({value.node: value for value in saved}.values())
         self._compiled_walk: Callable[..., Any] | None = None
 
-    def attach(self, residuals: Sequence[Value], found: Sequence[Tensor], compile_backward: Compiler) -> list[Any]:
-        """A replay's origin for each result. The class `Leaf` stands for a new leaf."""
-        parents = [found[self._sources[leaf]]._origin for leaf in self._leaves]
-
+    def entry(self, residuals: Iterable[Value], parents: Sequence[Origin | None], compile_backward: Compiler) -> Entry:
         def pullback(cotangents: dict[int, Tensor], saved: list[Tensor], wanted: list[bool]) -> Sequence[Tensor | None]:
             if scope.recording:  # a derivative of this derivative needs each step on the real tape
                 return self._walk(cotangents, saved, wanted, parents)
@@ -50,18 +86,7 @@ class SavedTape:
             gradients: Sequence[Tensor | None] = self._compiled_walk(given, saved, wanted)
             return gradients
 
-        entry = Entry(pullback, parents, [Saved(value, None) for value in residuals])
-
-        def replayed(origin: Origin | None) -> Any:
-            if origin is None:
-                return None
-            if origin in self._sources:
-                return found[self._sources[origin]]._origin
-            if isinstance(origin.entry, Leaf):
-                return Leaf
-            return _FREED if origin.entry in self._spent else Origin(entry, self._roots.index(origin))
-
-        return [replayed(origin) for origin in self._results]
+        return Entry(pullback, parents, [Saved(value, None) for value in residuals])
 
     def _walk(
         self,
@@ -74,7 +99,7 @@ class SavedTape:
         # Each source gets an entry of its own, so that the walk stops there even if one source came from another.
         rebuilt = {
             leaf.entry: Entry(_passing_through, [parent])
-            for leaf, parent in zip(self._leaves, parents or [None] * len(self._leaves), strict=True)
+            for leaf, parent in zip(self.leaves, parents or [None] * len(self.leaves), strict=True)
         }
 
         def moved(origin: Origin | None) -> Origin | None:
@@ -90,9 +115,9 @@ class SavedTape:
             ]
             rebuilt[entry] = Entry(entry.pullback, [moved(parent) for parent in entry.parents], saved)
             rebuilt[entry].layer = entry.layer
-        ends = [Origin(rebuilt[leaf.entry]) for leaf in self._leaves]
+        ends = [Origin(rebuilt[leaf.entry]) for leaf in self.leaves]
         seeds = [
-            (Origin(rebuilt[self._roots[at].entry], self._roots[at].output), each) for at, each in cotangents.items()
+            (Origin(rebuilt[self.roots[at].entry], self.roots[at].output), each) for at, each in cotangents.items()
         ]
         gradients = pull_back(seeds, [end for end, is_wanted in zip(ends, wanted, strict=True) if is_wanted])
         return [gradients.get(end) for end in ends]

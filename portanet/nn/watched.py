@@ -44,11 +44,16 @@ class Watched:
         elif not (isinstance(value, Tensor) and getattr(self, name, None) is value):  # `self.x += 1` sets x to itself
             forbid(
                 f"setting {type(self).__name__}.{name}",
-                "set it outside the function, or if it holds a tensor, declare it with register_buffer",
+                "set it outside the function, or keep it in a tensor and write into that, as with register_buffer",
             )
 
     def __delattr__(self, name: str) -> None:
-        if scope.trace is not None and id(self) not in scope.trace.born:
-            forbid(f"deleting {type(self).__name__}.{name}", "delete it outside the function")
+        forbid_change(self, f"deleting {type(self).__name__}.{name}")
         object.__delattr__(self, name)
         self._buffers.pop(name, None)
+
+
+def forbid_change(owner: Watched, action: str) -> None:
+    """Under jit, a function may rearrange only the objects that it made."""
+    if scope.trace is not None and id(owner) not in scope.trace.born:
+        forbid(action, "do that outside the function")
