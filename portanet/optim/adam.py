@@ -39,6 +39,8 @@ class Adam(Optimizer):
             lambda: group["lr"],
             lambda: group["eps"],
             lambda: group["weight_decay"],
+            lambda: group["betas"][0],
+            lambda: group["betas"][1],
             lambda: 1 - group["betas"][0],
             lambda: 1 - group["betas"][1],
             lambda: _log(group["betas"][0]),
@@ -54,14 +56,14 @@ class Adam(Optimizer):
 def _adam(
     param: Tensor, step: Tensor, mean: Tensor, mean_square: Tensor, grad: Tensor, *numbers: Tensor
 ) -> list[Tensor]:
-    lr, eps, weight_decay, mean_rate, square_rate, log_beta1, log_beta2 = numbers
+    lr, eps, weight_decay, beta1, beta2, mean_rate, square_rate, log_beta1, log_beta2 = numbers
     new_step = step + 1
     # 1 − βᵗ by way of expm1: in float32, 1 − 0.999 is wrong in its fifth digit.
     step_size = lr / -expm1(cast(new_step, lr.dtype) * log_beta1)
     root_correction = 1 / sqrt(-expm1(cast(new_step, lr.dtype) * log_beta2))
     grad = with_decay(grad, param, weight_decay)
-    new_mean = mean + mean_rate * (grad - mean)
-    new_square = mean_square + square_rate * (grad * grad - mean_square)
+    new_mean = beta1 * mean + mean_rate * grad
+    new_square = beta2 * mean_square + square_rate * grad * grad
     new_param = param - step_size * new_mean / (sqrt(new_square) * root_correction + eps)
     return unless_faulted([param, step, mean, mean_square], [new_param, new_step, new_mean, new_square])
 

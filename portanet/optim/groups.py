@@ -1,35 +1,49 @@
 """A parameter group, whose hyperparameters jit follows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 from portanet.core.scope import scope
 from portanet.core.trace import forbid
 
 
-class ParameterGroup(dict[str, Any]):
+class ParameterGroup(MutableMapping[str, Any]):
     """`params` and their hyperparameters. Code under jit that reads one is compiled again when that changes.
 
     The built-in optimizers pass numbers to their kernels as operands instead, so nothing is compiled again.
     """
 
-    def __getitem__(self, name: str) -> Any:
-        if scope.trace is None:
-            return super().__getitem__(name)
-        return self.decide(name, lambda group: group[name])
+    def __init__(self, entries: Mapping[str, Any]) -> None:
+        self._entries = dict(entries)
 
-    def get(self, name: str, default: Any = None) -> Any:
-        return self.decide(name, lambda group: dict.get(group, name)) if name in self else default
+    def __getitem__(self, name: str) -> Any:
+        if scope.trace is not None:
+            self.decide(name, lambda group: group.get(name))
+        return self._entries[name]
 
     def __setitem__(self, name: str, value: Any) -> None:
-        forbid(f"setting an optimizer's {name}", "change it, or step the scheduler, outside the function")
-        super().__setitem__(name, value)
+        self._forbid_change(name)
+        self._entries[name] = value
 
-    def decide(self, name: str, question: Callable[["ParameterGroup"], Any]) -> Any:
-        """`question(self)`, on whose answer alone a recording then depends."""
-        if scope.trace is None:
-            return question(self)
-        trace = scope.trace
-        with scope.set(trace=None):
-            trace.watch((id(self), name), lambda: question(self), f"the optimizer's {name}")
-            return question(self)
+    def __delitem__(self, name: str) -> None:
+        self._forbid_change(name)
+        del self._entries[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __repr__(self) -> str:
+        return repr(self._entries)
+
+    def decide(self, name: str, question: Callable[[Mapping[str, Any]], Any]) -> Any:
+        """`question(group)`, on whose answer alone a recording then depends."""
+        entries = self._entries
+        if scope.trace is not None:
+            scope.trace.watch((id(entries), name), lambda: question(entries), f"the optimizer's {name}")
+        return question(entries)
+
+    def _forbid_change(self, name: str) -> None:
+        forbid(f"setting an optimizer's {name}", "change it, or step the scheduler, outside the function")

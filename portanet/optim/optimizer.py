@@ -1,5 +1,6 @@
 """What all optimizers share."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -14,7 +15,8 @@ from portanet.core.transfer import followed
 from portanet.dtypes import DType, float32, float64
 from portanet.engines.device import Device
 from portanet.errors import ArgumentError, DTypeError
-from portanet.ops.creation import asarray, zeros
+from portanet.nn.watched import Watched
+from portanet.ops.creation import asarray, full
 from portanet.ops.faults import no_fault
 from portanet.ops.logic import where
 from portanet.ops.primitives import cast
@@ -22,19 +24,22 @@ from portanet.optim.groups import ParameterGroup
 
 Parameters = Iterable[Tensor] | Iterable[Mapping[str, Any]]
 
+_PYTORCH_SWITCHES = ("amsgrad", "decoupled_weight_decay", "maximize")  # those that change the update
 
-class Optimizer:
+
+class Optimizer(Watched):
     """Updates `params`: tensors, or dicts that each hold `params` and hyperparameters of their own.
 
-    A subclass passes its default hyperparameters, and defines `step`.
+    A subclass passes its default hyperparameters, and defines `step`. To run under jit, it fills `state` in
+    `__init__`, and `step` writes into those tensors.
     """
 
     def __init__(self, params: Parameters, defaults: Mapping[str, Any]) -> None:
-        if isinstance(params, Tensor) or not isinstance(params, Iterable):
+        if isinstance(params, Tensor | set) or not isinstance(params, Iterable):
             raise DTypeError(f"{type(self).__name__}: pass model.parameters() or a list, not a {type(params).__name__}")
         self.defaults = dict(defaults)
         self.param_groups: list[ParameterGroup] = []
-        self.state: dict[Tensor, dict[str, Tensor]] = {}
+        self.state: dict[Tensor, dict[str, Any]] = defaultdict(dict)
         given: list[Any] = list(params)
         if not given:
             raise ArgumentError(
@@ -46,6 +51,8 @@ class Optimizer:
     def add_param_group(self, param_group: Mapping[str, Any]) -> None:
         forbid("creating an optimizer or a parameter group", "create it before the call")
         name = type(self).__name__
+        if "params" not in param_group:
+            raise ArgumentError(f"{name}: a group has no 'params'; write {{'params': model.parameters(), 'lr': ...}}")
         params = param_group["params"]
         params = [params] if isinstance(params, Tensor) else list(params)
         for param in params:
@@ -74,7 +81,7 @@ class Optimizer:
         """Update each parameter that has a gradient. `closure`, if given, is called first, and its loss returned."""
         loss = None if closure is None else closure()
         with no_grad():
-            for group in self._groups():
+            for group in self.param_groups:
                 operands: dict[tuple[DType, Device], list[Tensor]] = {}
                 for param in group["params"]:
                     if (grad := param.grad) is None:
@@ -105,6 +112,8 @@ class Optimizer:
         On any error nothing changes.
         """
         forbid("loading an optimizer's state", "load it before the call")
+        if not {"state", "param_groups"} <= state_dict.keys():
+            raise ArgumentError("load_state_dict: this is not an optimizer's state_dict; pass what state_dict() gave")
         sizes, saved_sizes = (
             [len(each["params"]) for each in groups] for groups in (self.param_groups, state_dict["param_groups"])
         )
@@ -113,15 +122,26 @@ class Optimizer:
                 f"load_state_dict: the saved optimizer has groups of {saved_sizes} parameters and this one of {sizes}; "
                 "build it over the same parameters"
             )
+        for saved in state_dict["param_groups"]:
+            if missing := [name for name in self.defaults if name not in saved]:
+                raise ArgumentError(
+                    f"load_state_dict: the saved optimizer has no {', '.join(missing)}, so it was not "
+                    f"{type(self).__name__}; build the kind that was saved"
+                )
+            self._validate(ParameterGroup(saved))
         numbers = [number for group in state_dict["param_groups"] for number in group["params"]]
         state = {
-            param: {name: _restored(name, value, param) for name, value in state_dict["state"][number].items()}
+            param: {
+                name: _restored(name, value, param)
+                for name, value in state_dict["state"][number].items()
+                if value is not None  # PyTorch's way to say that there is no momentum yet
+            }
             for number, param in zip(numbers, self._parameters(), strict=True)
             if number in state_dict["state"]
         }
         for group, saved in zip(self.param_groups, state_dict["param_groups"], strict=True):
             group.update({**saved, "params": group["params"]})
-        self.state = state
+        self.state = defaultdict(dict, state)
 
     # For the built-in optimizers, each of which is one fused op
 
@@ -129,6 +149,9 @@ class Optimizer:
         for name in ("lr", "eps", "momentum", "weight_decay"):
             if not group.get(name, 0) >= 0:
                 raise ArgumentError(f"{type(self).__name__}: {name} is {group[name]}, and must be zero or more")
+        for name in _PYTORCH_SWITCHES:
+            if group.get(name) and name not in self.defaults:
+                raise ArgumentError(f"{type(self).__name__}: {name} is not supported; turn it off")
 
     def _coefficients(self, group: ParameterGroup) -> Sequence[Callable[[], float]]:
         """The numbers that `_update` takes as operands, each worked out on the host in double precision."""
@@ -137,30 +160,26 @@ class Optimizer:
     def _update(self, param: Tensor, grad: Tensor, group: ParameterGroup, coefficients: Sequence[Tensor]) -> None:
         raise DTypeError(f"{type(self).__name__} has no step method; define one")
 
-    def _state(self, param: Tensor, name: str) -> Tensor:
-        """One of a parameter's state tensors, which start as zeros."""
+    def _state(self, param: Tensor, name: str, start: Callable[[Mapping[str, Any]], float] = lambda state: 0) -> Tensor:
+        """One of a parameter's state tensors. A missing one is filled with `start(the parameter's other state)`."""
         trace, device = scope.trace, param.device
         with scope.set(trace=None):  # made for real even under jit, so that the second step compiles nothing
             state = self.state.setdefault(param, {})
             if name not in state:
-                state[name] = zeros(
-                    () if name == "step" else param.shape, dtype=_state_dtype(name, param), device=device
-                )
+                shape = () if name == "step" else param.shape
+                state[name] = full(shape, start(state), dtype=_state_dtype(name, param), device=device)
             elif state[name].device is not device:
                 state[name] = state[name].to_device(device)
+        tensor: Tensor = state[name]
         if trace is None:
-            return state[name]
-        shadow = trace.probe(state[name], lambda *_: self.state.get(param, {}).get(name), f"the optimizer's {name}")
+            return tensor
+        attributes = vars(self)  # which replays read faster than a watched attribute
+        shadow = trace.probe(tensor, lambda *_: attributes["state"].get(param, {}).get(name), f"the optimizer's {name}")
         assert shadow is not None
         return shadow
 
-    def _groups(self) -> list[ParameterGroup]:
-        if scope.trace is not None:
-            scope.trace.watch(id(self), lambda: list(map(id, self.param_groups)), "the optimizer's groups")
-        return self.param_groups
-
     def _parameters(self) -> list[Tensor]:
-        return [param for group in self._groups() for param in group["params"]]
+        return [param for group in self.param_groups for param in group["params"]]
 
 
 def working_dtype(param: Tensor) -> DType:
@@ -191,7 +210,8 @@ def _snapshot(value: Any) -> Any:
 
 
 def _restored(name: str, value: Any, param: Tensor) -> Any:
-    if not isinstance(value, Tensor) and name != "step":
+    """Any library's array as a tensor beside `param`."""
+    if not hasattr(value, "__array__") and name != "step":
         return value
     tensor = asarray(value, dtype=_state_dtype(name, param), device=param.device).detach()
     if tensor.shape not in ((), param.shape):

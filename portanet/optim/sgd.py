@@ -46,9 +46,11 @@ class SGD(Optimizer):
         if not group.decide("use of momentum", lambda group: group["momentum"] != 0):
             _descend.update([param], grad, *coefficients[:2])
             return
-        state = [self._state(param, "momentum_buffer")]
+        steps = []
         if group.decide("use of dampening", lambda group: group["dampening"] != 0):
-            state.append(self._state(param, "step"))  # only to tell the first step, which is not dampened
+            # Only to tell the first step, which is not dampened. A velocity that has no count is past it.
+            steps.append(self._state(param, "step", start=lambda state: float("momentum_buffer" in state)))
+        state = [self._state(param, "momentum_buffer"), *steps]
         _descend_with_momentum.update([param, *state], grad, *coefficients, nesterov=group["nesterov"])
 
 
