@@ -86,7 +86,8 @@ class Draw:
 
     def integer(self, low: int, high: int) -> int:
         """A size from `low` to `high`, inclusive."""
-        return self._pick(self._sizes, sorted(range(low, high + 1), key=abs))
+        nearest_zero_first: list[int] = sorted(range(low, high + 1), key=abs)
+        return self._pick(self._sizes, nearest_zero_first)
 
     def length(self, least: int = 0, most: int = max(_LENGTHS)) -> int:
         least = max(least, 2) if self._structure else least

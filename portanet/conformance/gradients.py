@@ -110,7 +110,7 @@ class Objective:
         return Input(self._random(like.shape), like.dtype)
 
     def _random(self, shape: tuple[int, ...]) -> Array:
-        return self._rng.uniform(0.5, 1, shape) * self._rng.choice([-1, 1], shape)
+        return np.asarray(self._rng.uniform(0.5, 1, shape) * self._rng.choice([-1, 1], shape))
 
 
 def check_gradient(name: str, call: Call, mode: Mode = "eager", order: int = 1) -> None:

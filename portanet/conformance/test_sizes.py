@@ -35,7 +35,10 @@ def noise(*shape: int, dtype: DType = float32, layout: str = "contiguous", domai
 
 
 def positions(length: int, *shape: int) -> Input:
-    return Input(np.random.default_rng(shape).integers(-length, length, shape), int64, operand=False)
+    """Indices that include both ends of their range."""
+    indices = np.random.default_rng(shape).integers(-length, length, shape)
+    indices.flat[:2] = length - 1, -length
+    return Input(indices, int64, operand=False)
 
 
 @pytest.mark.parametrize("name", ["add"])

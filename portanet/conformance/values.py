@@ -41,7 +41,7 @@ FACTORS = Domain(0.7, 1.3, either_sign=True, beyond="special", wraps=True)
 
 
 def float_info(dtype: DType) -> Any:
-    return ml_dtypes.finfo(dtype.numpy)
+    return ml_dtypes.finfo(dtype.numpy)  # type: ignore[no-untyped-call]
 
 
 def edges(dtype: DType) -> Array:

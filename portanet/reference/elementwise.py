@@ -41,7 +41,7 @@ def nan_to_num(x: Array, nan: float = 0, posinf: float | None = None, neginf: fl
     """`x` comes as it is stored, since its dtype's limits are the defaults."""
     if x.dtype.kind in "biu":
         return x
-    wide, largest = x.astype(np.float64), float(ml_dtypes.finfo(x.dtype).max)
+    wide, largest = x.astype(np.float64), float(ml_dtypes.finfo(x.dtype).max)  # type: ignore[no-untyped-call]
     return np.nan_to_num(
         wide, nan=nan, posinf=largest if posinf is None else posinf, neginf=-largest if neginf is None else neginf
     )

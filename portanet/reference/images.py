@@ -16,7 +16,7 @@ def resize(x: Array, out_shape: Sequence[int], mode: str = "bilinear") -> Array:
     if x.dtype.kind == "f":
         return np.asarray(rows @ x @ columns.T / denominator)
     scaled = rows.astype(object) @ x.astype(object) @ columns.T.astype(object)
-    return np.where(scaled < 0, -(-scaled // denominator), scaled // denominator).astype(x.dtype)
+    return np.asarray(np.where(scaled < 0, -(-scaled // denominator), scaled // denominator), x.dtype)
 
 
 def _weights(length: int, new_length: int) -> Array:

@@ -16,7 +16,7 @@ def assigned(x: Array, key: Any, value: Array) -> Array:
 
 
 def scatter_add(x: Array, indices: Array, updates: Array, axis: int = 0) -> Array:
-    points = list(np.indices(indices.shape))
+    points: list[Array] = list(np.indices(indices.shape))
     points[axis] = indices
     result = x.copy()
     np.add.at(result, tuple(points), updates)

@@ -7,7 +7,7 @@ import numpy as np
 from portanet.reference import Array
 
 
-def argsort(x: Array, axis: int = -1, descending: bool = False, stable: bool = True) -> Array:
+def argsort(x: Array, axis: int = -1, descending: bool = False, stable: bool = True) -> Any:
     if not descending:
         return np.argsort(x, axis, kind="stable")
     return x.shape[axis] - 1 - np.flip(np.argsort(np.flip(x, axis), axis, kind="stable"), axis)

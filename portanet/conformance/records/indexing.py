@@ -67,6 +67,11 @@ def _masked(d: Draw) -> Call:
     return Call(x, _mask_key(d, x.shape))
 
 
+def _filled(d: Draw) -> Call:
+    x = d.tensor(d.shape(range(1, 4)))
+    return Call(x, d.mask(x.shape[: d.option(*range(1, x.ndim + 1))]), d.number())
+
+
 def _with_value(d: Draw, read: Call) -> Call:
     x, key = read.args
     shape = x.values[tuple(part.values if isinstance(part, Input) else part for part in key)].shape
@@ -157,7 +162,7 @@ RECORDS = [
     Record(
         "x[mask] = number",
         _written,
-        lambda d: Call(*_masked(d).args, d.number()),
+        _filled,
         through=_write,
         modes=("eager", "compiled"),
         raises={IndexError: [Call(_MATRIX, _BAD_MASK, 0)]},
