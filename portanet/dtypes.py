@@ -71,6 +71,10 @@ _PYTHON_TYPES: dict[type, DType] = {bool: bool_, int: int64, float: float32}
 DTypeLike: TypeAlias = DType | str | np.dtype[Any] | type
 
 
+class UnknownDTypeError(DTypeError):
+    """Something that should name a dtype does not."""
+
+
 def as_dtype(like: DTypeLike) -> DType:
     """The dtype that a name, a NumPy dtype or a Python number type stands for."""
     if isinstance(like, DType):
@@ -81,7 +85,7 @@ def as_dtype(like: DTypeLike) -> DType:
         like = np.dtype(like)
     name = like.name if isinstance(like, np.dtype) else like
     if not isinstance(name, str) or name not in _BY_NAME:
-        raise DTypeError(f"{name!r} is not a portanet dtype; use one of: {', '.join(_BY_NAME)}")
+        raise UnknownDTypeError(f"{name!r} is not a portanet dtype; use one of: {', '.join(_BY_NAME)}")
     return _BY_NAME[name]
 
 

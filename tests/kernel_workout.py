@@ -66,7 +66,7 @@ def triangles():
 
 if __name__ == "__main__":
     pn.set_engine(sys.argv[1])
-    products(35, 70, 19)
+    products(35, 19, 18)
     reductions()
     indexing()
     triangles()

@@ -16,7 +16,8 @@ points = rng.standard_normal((90, 4)) + 3 * np.eye(4)[labels]
 for estimator, method, learned in [
     (StandardScaler(), "transform", "scale_"),
     (LogisticRegression(tol=1e-10), "predict_proba", "coef_"),
-    (GaussianMixture(3, init_params="random", random_state=0), "predict_proba", "means_"),
+    # It adds reg_covar by writing through a slice, which value semantics drop, with a warning.
+    (GaussianMixture(3, init_params="random", random_state=0, reg_covar=0), "predict_proba", "means_"),
 ]:
     reference = sklearn.clone(estimator).fit(points, labels)
     with sklearn.config_context(array_api_dispatch=True):

@@ -65,3 +65,4 @@ def test_scikit_learn(opencl):
     script = Path(__file__).with_name("scikit_learn_on_tensors.py")
     done = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True, check=False)
     assert done.stdout.split() == ["StandardScaler", "LogisticRegression", "GaussianMixture"], done.stderr
+    assert "this write was never read" in done.stderr

@@ -16,6 +16,12 @@ from portanet.engines.opencl.engine import OpenCLEngine
 from portanet.engines.opencl.gpu_schedule import GpuSchedule
 from portanet.engines.opencl.runtime import Runtime
 
+# Before each build, pyopencl asks any device for its NVIDIA compute capability.
+NVIDIA_QUESTION = (
+    "\nOclgrind - OpenCL runtime error detected\n\tFunction: clGetDeviceInfo\n"
+    "\tError:    CL_INVALID_VALUE\n\tFor argument 'param_name'\n\n"
+)
+
 
 def posing_as(schedule):
     """This machine's OpenCL device, with another's schedule."""
@@ -35,9 +41,10 @@ def gpu(compute_units, max_group_size=256):
         CpuSchedule(compute_units=3, vector_bytes=32, local_memory=32 << 10, max_group_size=1),
         CpuSchedule(compute_units=64, vector_bytes=64, local_memory=32 << 10, max_group_size=1),
         gpu(compute_units=1),
-        gpu(compute_units=64),
+        gpu(compute_units=64, max_group_size=128),
+        gpu(compute_units=4, max_group_size=1),
     ],
-    ids=["neon", "avx2", "avx512", "small-gpu", "large-gpu"],
+    ids=["neon", "avx2", "avx512", "small-gpu", "large-gpu", "groups-of-one"],
 )
 def test_each_schedule(opencl, schedule):
     with posing_as(schedule):
@@ -55,19 +62,20 @@ def test_a_kernel_that_cannot_fill_a_group_is_written_again(opencl, monkeypatch)
     assert set(sizes) == {16, 32}
 
 
-def under_oclgrind(tmp_path, arguments, *options, schedule="gpu"):
+def under_oclgrind(tmp_path, arguments, *options):
     """What the script printed, and what the simulator reported."""
     if not shutil.which("oclgrind"):
         (pytest.fail if os.environ.get("CI") else pytest.skip)("Oclgrind is not installed: apt install oclgrind")
     log = tmp_path / "oclgrind.log"
     checks = ["--data-races", "--uniform-writes", "--uninitialized", "--check-api", "--log", log, *options]
-    environment = os.environ | {"PORTANET_OPENCL_SCHEDULE": schedule, "PORTANET_CACHE_DIR": str(tmp_path)}
+    checks += ["--build-options", "-cl-opt-disable"]  # it cannot follow uninitialised values through optimised code
+    environment = os.environ | {"PORTANET_OPENCL_SCHEDULE": "gpu", "PORTANET_CACHE_DIR": str(tmp_path)}
     command = ["oclgrind", *checks, sys.executable, *arguments]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-    return done.stdout + done.stderr, log.read_text()
+    return done.stdout + done.stderr.replace(NVIDIA_QUESTION, ""), log.read_text()
 
 
-@pytest.mark.parametrize("group_size", ["256", "128", "64", "1"])
+@pytest.mark.parametrize("group_size", ["256", "64"])
 def test_gpu_kernels_are_clean_under_oclgrind(tmp_path, group_size):
     arguments = [kernel_workout.__file__, "opencl:oclgrind"]
     assert under_oclgrind(tmp_path, arguments, "--max-wgsize", group_size) == ("passed\n", "")

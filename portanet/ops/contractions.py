@@ -11,12 +11,12 @@ from portanet.core.dispatch import Op
 from portanet.core.tensor import Tensor
 from portanet.dtypes import DType, DTypeLike
 from portanet.errors import ArgumentError, ShapeError
-from portanet.ops.operands import as_axes, as_axis, as_integer, as_tensor, common_shape, require, unify
+from portanet.ops.operands import as_axes, as_axis, as_integer, common_shape, require, unify
 from portanet.ops.operation import operation
 from portanet.ops.pointwise import NUMBERS
 from portanet.ops.primitives import broadcast, cast, permute, reshape, total
 from portanet.ops.reductions import sum as add_up
-from portanet.ops.views import diagonal, moveaxis
+from portanet.ops.views import diagonal, matrices, moveaxis
 
 
 @operation(compute="operands")
@@ -71,7 +71,7 @@ def outer(x1: Tensor, x2: Tensor, /) -> Tensor:
 @operation()
 def trace(x: Tensor, /, *, offset: int = 0, dtype: DTypeLike | None = None) -> Tensor:
     """Σᵢ x[..., i, i + offset], in `dtype` as for `sum`."""
-    return add_up(diagonal(as_tensor("trace", x), offset=offset), axis=-1, dtype=dtype)
+    return add_up(diagonal(matrices("trace", x), offset=offset), axis=-1, dtype=dtype)
 
 
 class _Labelled(NamedTuple):
@@ -165,10 +165,10 @@ def _multiply(left: _Labelled, right: _Labelled, needed: str) -> _Labelled:
     rows = [label for label in left.labels if label not in right.labels]
     columns = [label for label in right.labels if label not in left.labels]
 
-    def matrices(term: _Labelled, *groups: list[str]) -> Tensor:
+    def as_matrices(term: _Labelled, *groups: list[str]) -> Tensor:
         arranged = term.arranged([label for group in groups for label in group])
         return reshape(arranged, tuple([prod(lengths[label] for label in group) for group in groups]))
 
-    product = matrices(left, batch, rows, summed) @ matrices(right, batch, summed, columns)
+    product = as_matrices(left, batch, rows, summed) @ as_matrices(right, batch, summed, columns)
     labels = "".join(batch + rows + columns)
     return _Labelled(reshape(product, tuple([lengths[label] for label in labels])), labels)

@@ -8,7 +8,7 @@ from portanet.dtypes import float32, integer_type
 from portanet.errors import ArgumentError
 from portanet.ops.bits import bitcast_convert
 from portanet.ops.logic import where
-from portanet.ops.operands import as_tensor, from_host, unify
+from portanet.ops.operands import as_tensor, common_shape, from_host, unify
 from portanet.ops.operation import operation
 from portanet.ops.pointwise import ANY, FLOATS, NUMBERS, elementwise, scalar_op
 from portanet.ops.primitives import cast, reshape, zero
@@ -106,6 +106,7 @@ def isclose(x1: Operand, x2: Operand, /, rtol: float = 1e-5, atol: float = 1e-8,
     if not (rtol >= 0 and atol >= 0):
         raise ArgumentError(f"isclose: the tolerances are {rtol} and {atol}, and must be zero or more")
     dtype, (x, y) = unify("isclose", x1, x2)
+    common_shape("isclose", x.shape, y.shape)
     working = dtype.arithmetic if dtype.is_float else float32
     tolerances = [from_host("isclose", each, working, x.device) for each in (rtol, atol)]
     return _isclose(cast(x.detach(), dtype), cast(y.detach(), dtype), *tolerances, equal_nan=bool(equal_nan))

@@ -7,13 +7,13 @@ from portanet.core.placement import DeviceLike, as_device
 from portanet.core.tensor import Tensor
 from portanet.core.transfer import literal
 from portanet.dtypes import DType, DTypeLike, as_dtype, float32, float64, int64
-from portanet.errors import ArgumentError, ShapeError
+from portanet.errors import ArgumentError
 from portanet.ops.logic import where
 from portanet.ops.operands import as_integer, as_shape, as_tensor
 from portanet.ops.operation import operation
 from portanet.ops.primitives import along, cast, positions, positions_along, zero
 from portanet.ops.rounding import floor
-from portanet.ops.views import broadcast_arrays
+from portanet.ops.views import broadcast_arrays, matrices
 
 
 @operation()
@@ -77,23 +77,16 @@ def _triangle(x: Tensor, *, k: int, upper: bool) -> Tensor:
 _triangle.derivatives(x=lambda grad, k, upper: _triangle(grad, k=k, upper=upper))
 
 
-def _matrices(name: str, x: Tensor) -> Tensor:
-    x = as_tensor(name, x)
-    if x.ndim < 2:
-        raise ShapeError(f"{name}: the shape {x.shape} has fewer than two axes")
-    return x
-
-
 @operation()
 def tril(x: Tensor, /, *, k: int = 0) -> Tensor:
     """(..., m, n) with zeros above the diagonal that is `k` above the main one."""
-    return _triangle(_matrices("tril", x), k=as_integer("tril", "k", k), upper=False)
+    return _triangle(matrices("tril", x), k=as_integer("tril", "k", k), upper=False)
 
 
 @operation()
 def triu(x: Tensor, /, *, k: int = 0) -> Tensor:
     """(..., m, n) with zeros below the diagonal that is `k` above the main one."""
-    return _triangle(_matrices("triu", x), k=as_integer("triu", "k", k), upper=True)
+    return _triangle(matrices("triu", x), k=as_integer("triu", "k", k), upper=True)
 
 
 @operation()

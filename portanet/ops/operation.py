@@ -8,7 +8,7 @@ from portanet.core.parameter import Parameter
 from portanet.core.scope import scope
 from portanet.core.symbol import Symbol, holds_symbol
 from portanet.core.tensor import Tensor
-from portanet.dtypes import DType, float64
+from portanet.dtypes import DType, UnknownDTypeError, float64
 from portanet.errors import DTypeError
 
 P = ParamSpec("P")
@@ -37,7 +37,10 @@ def operation(
             if governed is not None and (slots := scope.slots) is not None:
                 args = tuple([_read_as(arg, governed, slots.compute) for arg in args])
                 kwargs = {name: _read_as(arg, governed, slots.compute) for name, arg in kwargs.items()}
-            return function(*args, **kwargs)
+            try:
+                return function(*args, **kwargs)
+            except UnknownDTypeError as error:  # it is raised where the op's name is not known
+                raise DTypeError(f"{function.__name__}: {error}") from None
 
         vars(op)["is_op"] = True
         return op

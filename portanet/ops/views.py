@@ -40,10 +40,14 @@ def permute_dims(x: Tensor, /, axes: Sequence[int]) -> Tensor:
 @operation()
 def matrix_transpose(x: Tensor, /) -> Tensor:
     """(..., m, n) → (..., n, m)."""
-    x = as_tensor("matrix_transpose", x)
+    return swapaxes(matrices("matrix_transpose", x), -2, -1)
+
+
+def matrices(name: str, x: Tensor) -> Tensor:
+    x = as_tensor(name, x)
     if x.ndim < 2:
-        raise ShapeError(f"matrix_transpose: the shape {x.shape} has fewer than two axes")
-    return swapaxes(x, -2, -1)
+        raise ShapeError(f"{name}: the shape {x.shape} has fewer than two axes, so it holds no matrix")
+    return x
 
 
 @operation()
@@ -165,9 +169,7 @@ def split(x: Tensor, sections_or_indices: int | Sequence[int], /, axis: int = 0)
 @operation()
 def diagonal(x: Tensor, /, *, offset: int = 0) -> Tensor:
     """The elements `x[..., i, i + offset]` of (..., m, n)."""
-    x, offset = as_tensor("diagonal", x), as_integer("diagonal", "offset", offset)
-    if x.ndim < 2:
-        raise ShapeError(f"diagonal: the shape {x.shape} has fewer than two axes")
+    x, offset = matrices("diagonal", x), as_integer("diagonal", "offset", offset)
     *batch, rows, columns = x.shape
     start, count = max(offset, -offset * columns), max(min(rows + min(offset, 0), columns - max(offset, 0)), 0)
     flat = primitives.reshape(x, (*batch, rows * columns))

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from portanet.dtypes import bool_
 from portanet.engines.codegen import KernelWriter, block, fill
 from portanet.engines.opencl.dialect import storage_type
 
@@ -74,7 +73,7 @@ def finish_kernel(
         sizes=tuple(writer.sizes.values()),
         argument_types=(
             *(None, np.int64) * len(pointers),
-            *(np.uint8 if dtype is bool_ else dtype.numpy for _, dtype in writer.scalars.values()),
+            *(dtype.numpy for _, dtype in writer.scalars.values()),
             *(np.int64,) * len(writer.sizes),
         ),
         global_size=(groups[0] * group_size, groups[1]),

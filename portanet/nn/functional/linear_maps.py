@@ -3,14 +3,16 @@
 from portanet.core.dispatch import Op
 from portanet.core.tensor import Tensor
 from portanet.errors import ShapeError
-from portanet.ops.operands import unify
+from portanet.ops.operands import require, unify
 from portanet.ops.operation import operation
+from portanet.ops.pointwise import NUMBERS
 
 
 @operation(compute="operands")
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """input·weightᵀ + bias: (..., in) with weight (out, in) and bias (out,) gives (..., out)."""
-    _, (x, weight, *rest) = unify("linear", input, weight, *([] if bias is None else [bias]))
+    dtype, (x, weight, *rest) = unify("linear", input, weight, *([] if bias is None else [bias]))
+    require("linear", dtype, NUMBERS)
     if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:]:
         raise ShapeError(
             f"linear: an input of shape {x.shape} does not fit a weight of shape {weight.shape}, which is "
