@@ -1,6 +1,5 @@
 """The OpenCL engine against real drivers: the kernel cache, broken set-ups and forks."""
 
-import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -155,7 +154,6 @@ def test_no_driver(python, tmp_path):
     assert "pocl-opencl-icd" in message
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
 @pytest.mark.parametrize("before", ["x = pn.asarray([1.0]); x + x", "drivers.find_devices()"], ids=["used", "listed"])
 def test_a_forked_child_is_told_to_spawn_and_the_parent_goes_on(opencl, python, before):
     script = f"""
@@ -176,3 +174,18 @@ def test_a_forked_child_is_told_to_spawn_and_the_parent_goes_on(opencl, python, 
         assert worker.exitcode == 0 and pn.asarray([3.0]).item() == 3
     """
     assert "get_context('spawn')" in python(script, PORTANET_ENGINE=opencl).stdout
+
+
+def test_a_child_forked_while_work_is_queued_can_exit(opencl, python):
+    script = """
+        import os, signal, numpy as np, portanet as pn
+
+        x = pn.asarray(np.ones((1500, 1500), np.float32))
+        x @ x @ x
+        pn.asarray([1.0])
+        if os.fork():
+            print(os.wait()[1])
+        else:
+            signal.alarm(60)  # a hang ends as a failure
+    """
+    assert python(script, PORTANET_ENGINE=opencl).stdout == "0\n"

@@ -4,6 +4,7 @@ import os
 import sys
 import threading
 import warnings
+import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import chain
@@ -25,7 +26,9 @@ _LAUNCHES_BETWEEN_WAITS = 512
 _LARGEST_QUEUED_UPLOAD = 1 << 20
 _MOST_QUEUED_UPLOADS = 32
 
+_building = threading.Lock()  # a build changes the warning filters, which all threads share
 _drivers_process: int | None = None
+_runtimes: "weakref.WeakSet[Runtime]" = weakref.WeakSet()
 
 
 def refuse_forks() -> None:
@@ -34,10 +37,22 @@ def refuse_forks() -> None:
     _drivers_process = _drivers_process or os.getpid()
 
 
+def _drain_queues() -> None:
+    """A child that inherited unfinished work would wait for it as it exits, for ever."""
+    if os.getpid() == _drivers_process:
+        for runtime in list(_runtimes):
+            runtime.finish()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_drain_queues)
+
+
 class Runtime:
     def __init__(self, device: cl.Device) -> None:
         refuse_forks()
         self.check_process()
+        _runtimes.add(self)
         self._device = device
         self.context = cl.Context([device])
         self.queue = cl.CommandQueue(self.context)
@@ -127,7 +142,8 @@ class Runtime:
     def _program(self, text: str) -> cl.Program:
         if settings.print_kernels():
             print(text, file=sys.stderr)
-        with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):  # some drivers report every success
+        # Some drivers report every success as a warning.
+        with _building, warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
             if binary := self._binaries.get(text):
                 try:
                     program = cl.Program(self.context, [self._device], [binary])
