@@ -54,7 +54,7 @@ def rewrite_metadata(path, **changes):
         pytest.param(lambda: {"tensor": "x", "dict": [], "float": "inf", "": pn.ones(1)}, id="the outline's words"),
         pytest.param(lambda: (math.inf, -math.inf, math.nan, -0.0, 0.1, 2**80, "é\n\0", None), id="plain values"),
         pytest.param(lambda: [{}, [], (), [(), {"deep": [()]}]], id="empty containers"),
-        pytest.param(lambda: {"weight": np.arange(6).reshape(2, 3).T, "é": np.array(2.0)}, id="arrays"),
+        pytest.param(lambda: {"weight": np.arange(6).reshape(2, 3).T, "é\udc80": np.array(2.0)}, id="arrays"),
     ],
 )
 def test_round_trip(path, make):

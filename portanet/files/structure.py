@@ -21,7 +21,7 @@ def take_apart(obj: object) -> tuple[Any, dict[str, NDArray[Any]]]:
     arrays: dict[str, NDArray[Any]] = {}
 
     def named(array: NDArray[Any], path: tuple[str, ...]) -> str:
-        name = ".".join(path) if path else "tensor"
+        name = ".".join(path).encode(errors="replace").decode() if path else "tensor"
         while name in arrays or name == _RESERVED_NAME:
             name += "'"
         arrays[name] = np.asarray(array, as_dtype(array.dtype).numpy, order="C")  # safetensors ignores strides
