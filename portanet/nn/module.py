@@ -1,9 +1,11 @@
 """The base of all layers."""
 
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from textwrap import indent
 from typing import Any, NamedTuple, Self
 
+from portanet.core import lost_writes
 from portanet.core.parameter import Parameter
 from portanet.core.placement import DeviceLike, as_device
 from portanet.core.precision import DEFAULT, Precision
@@ -11,8 +13,8 @@ from portanet.core.scope import scope
 from portanet.core.tensor import Tensor
 from portanet.core.trace import forbid
 from portanet.core.values import share
-from portanet.errors import ArgumentError, DTypeError
-from portanet.nn.watched import Watched
+from portanet.errors import ArgumentError, DTypeError, PortanetWarning
+from portanet.nn.watched import Watched, forbid_change
 from portanet.ops.creation import asarray
 
 
@@ -47,6 +49,13 @@ class Module(Watched):
     forward: Callable[..., Any] = _no_forward
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if scope.precision is not None and scope.slots is None and scope.precision != self._precision:
+            warnings.warn(
+                f"use_precision has no effect on calling {type(self).__name__}, which keeps the precision that it was "
+                "built under; build it inside the block",
+                PortanetWarning,
+                stacklevel=2,
+            )
         with scope.set(slots=self._precision, layer=type(self).__name__):
             return self.forward(*args, **kwargs)
 
@@ -54,12 +63,21 @@ class Module(Watched):
         """Add a tensor attribute that is not trained, but moves with the module and, if `persistent`, is saved."""
         if not isinstance(tensor, Tensor | None):
             raise DTypeError(f"register_buffer: {name} must be a tensor or None, not {type(tensor).__name__}")
+        forbid_change(self, f"adding the buffer {name}")
         setattr(self, name, tensor)
         self._buffers[name] = persistent
 
     # The tree
 
     def __setattr__(self, name: str, value: Any) -> None:
+        for_parameter = isinstance(vars(self).get(name), Parameter) and not isinstance(value, Parameter)
+        if for_parameter and isinstance(value, Tensor):
+            raise DTypeError(
+                f"{type(self).__name__}.{name} is a parameter, and a plain tensor in its place would not be trained; "
+                f"wrap it in nn.Parameter, or under pn.no_grad() write {name}[...] = value"
+            )
+        if name in vars(self)["_buffers"] and not isinstance(value, Tensor | None):
+            raise DTypeError(f"{type(self).__name__}.{name} is a buffer; assign a tensor or None, not {value!r}")
         super().__setattr__(name, value)
         self._find_members()
 
@@ -105,12 +123,12 @@ class Module(Watched):
     def modules(self) -> Iterator["Module"]:
         return (module for _, module in self.named_modules())
 
-    def named_parameters(self) -> Iterator[tuple[str, Parameter]]:
-        """Each parameter once, even if it is tied, under its first name."""
-        return _once_each(self._gather(Module._own_parameters))
+    def named_parameters(self, *, recurse: bool = True) -> Iterator[tuple[str, Parameter]]:
+        """Each parameter once, even if it is tied, under its first name. With `recurse`, the submodules' too."""
+        return _once_each(self._gather(Module._own_parameters) if recurse else iter(self._own_parameters()))
 
-    def parameters(self) -> Iterator[Parameter]:
-        return (parameter for _, parameter in self.named_parameters())
+    def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
+        return (parameter for _, parameter in self.named_parameters(recurse=recurse))
 
     def named_buffers(self) -> Iterator[tuple[str, Tensor]]:
         return _once_each(self._gather(Module._own_buffers))
@@ -152,9 +170,8 @@ class Module(Watched):
         target = as_device(device)
         tensors: list[Tensor] = [*self.parameters(), *self.buffers()]
         tensors += [tensor.grad for tensor in tensors if tensor.grad is not None]
-        moved = [
-            tensor.detach().to_device(target) for tensor in tensors
-        ]  # all first, so that a failure changes nothing
+        # All first, so that a failure changes nothing.
+        moved = [tensor.detach().to_device(target) for tensor in tensors]
         for tensor, copy in zip(tensors, moved, strict=True):
             tensor._value = share(copy._value)
         return self
@@ -166,7 +183,10 @@ class Module(Watched):
 
     def state_dict(self) -> dict[str, Tensor]:
         """A snapshot of the parameters and buffers, by name. Later training does not change it."""
-        return {name: tensor.detach() for name, tensor in self._state().items()}
+        snapshot = {name: tensor.detach() for name, tensor in self._state().items()}
+        for tensor in snapshot.values():
+            tensor._taken_from = lost_writes.STATE_DICT
+        return snapshot
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> IncompatibleKeys:
         """Copy tensors or arrays in by name, converting to each one's dtype and device. On any error nothing changes.
@@ -178,7 +198,7 @@ class Module(Watched):
             [key for key in own if key not in state_dict], [key for key in state_dict if key not in own]
         )
         given = {
-            name: asarray(state_dict[name], dtype=tensor.dtype, device=tensor.device)
+            name: asarray(state_dict[name], dtype=tensor.dtype, device=tensor.device).detach()
             for name, tensor in own.items()
             if name in state_dict
         }
