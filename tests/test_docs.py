@@ -1,0 +1,60 @@
+"""The manual's examples run, and its links lead somewhere."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import portanet as pn
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def examples(page):
+    """Each block of Python, compiled so that a traceback gives its line on the page."""
+    text = page.read_text(encoding="utf-8")
+    return [
+        compile("\n" * text.count("\n", 0, block.start(1)) + block[1], str(page), "exec")
+        for block in re.finditer(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+    ]
+
+
+def prose(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(encoding="utf-8"), flags=re.MULTILINE | re.DOTALL)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)$", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def is_broken(page, link):
+    path, _, anchor = link.partition("#")
+    target = page.parent / path if path else page
+    return not target.exists() or (anchor and target.suffix == ".md" and anchor not in anchors(target))
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PORTANET_ENGINE", "cpu")  # the weakest choice, so that a page can make its own
+    namespace = {"__name__": "__main__"}
+    try:
+        for example in examples(page):
+            exec(example, namespace)
+        pn.synchronize()
+    finally:
+        pn.set_engine(None)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_relative_links_resolve(page):
+    links = re.findall(r"\]\(([^)\s]+)[^)]*\)", re.sub(r"`[^`\n]*`", "", prose(page)))
+    assert [link for link in links if not re.match(r"\w+:", link) and is_broken(page, link)] == []
+
+
+def test_every_variable_is_documented():
+    source = (ROOT / "portanet" / "settings.py").read_text(encoding="utf-8")
+    page = (ROOT / "docs" / "engines.md").read_text(encoding="utf-8")
+    assert [name for name in re.findall(r"PORTANET_[A-Z_]+", source) if f"| `{name}`" not in page] == []
