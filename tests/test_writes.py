@@ -196,3 +196,9 @@ def test_any_key_reads_and_writes_as_in_numpy(shape_and_key, as_tensors):
     values = -1 - np.arange(expected.size).reshape(expected.shape)
     host[key], x[ours] = values, values
     assert_array_equal(x, host)
+
+
+def test_a_tensor_made_from_a_bare_number_can_be_written():
+    x = pn.broadcast_to(2.0, (2,))
+    x += pn.asarray([1.0, 2.0])
+    assert x.tolist() == [3, 4]

@@ -66,20 +66,18 @@ class _Fuser:
         This joins siblings, such as an optimizer's new weights and new moments, and gathers tiny maps.
         """
         kept: list[Group] = []
-        latest_map: dict[int, Group] = {}
+        latest_loop: dict[int, Group] = {}
         for group in groups:
-            if group.anchor is not None:
-                kept.append(group)
-                continue
-            assert group.body is not None
-            size = prod(group.body.shape)
-            needs = [(source, read) for read in group.reads() if (source := self._source(read, group))]
-            hosts = [max((source for source, _ in needs), key=lambda source: source.position)] if needs else []
-            if (sibling := latest_map.get(size)) and (size <= _TINY or sibling.operands & _buffers(group)):
-                hosts.append(sibling)
-            if not any(self._merge(group, host, needs) for host in hosts):
-                kept.append(group)
-                latest_map[size] = group
+            size = prod(group.body.shape) if group.body else 0
+            if group.anchor is None:
+                needs = [(source, read) for read in group.reads() if (source := self._source(read, group))]
+                hosts = [max((source for source, _ in needs), key=lambda source: source.position)] if needs else []
+                if (sibling := latest_loop.get(size)) and (size <= _TINY or sibling.operands & _buffers(group)):
+                    hosts.append(sibling)
+                if any(self._merge(group, host, needs) for host in hosts):
+                    continue
+            kept.append(group)
+            latest_loop[size] = group
         return kept
 
     def _open(self, node: Node, groups: list[Group]) -> tuple[Group, Stage | None]:

@@ -86,11 +86,17 @@ class Evaluator:
         match instruction:
             case Apply("cast", dtype, (source,)):
                 return _cast(np.asarray(registers[source]), dtype)
+            case Apply("where", _, (condition, chosen, otherwise)) if np.size(registers[condition]) == 1:
+                return registers[chosen if registers[condition] else otherwise]
             case Apply(primitive, _, args):
                 function: Callable[..., Array] = UFUNCS[primitive]
                 return function(*[registers[source] for source in args])
             case Load(operand):
-                return host_view(operand, self._shape, regions).astype(instruction.dtype.numpy, copy=False)
+                # Broadcast axes keep length one, so that what depends on them alone is computed once.
+                shape = tuple(
+                    [length if step else 1 for length, step in zip(self._shape, operand.strides, strict=True)]
+                )
+                return host_view(operand, shape, regions).astype(instruction.dtype.numpy, copy=False)
             case Store(operand, source):
                 host_view(operand, self._shape, regions)[...] = registers[source]
                 return None

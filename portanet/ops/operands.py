@@ -15,6 +15,7 @@ from portanet.dtypes import DType, as_dtype, bool_, float32, int64, promote
 from portanet.engines.device import Device
 from portanet.errors import ArgumentError, DTypeError, ShapeError
 from portanet.layout import Shape
+from portanet.ops.primitives import copy
 
 
 def is_operand(value: object) -> TypeGuard[Operand]:
@@ -22,7 +23,12 @@ def is_operand(value: object) -> TypeGuard[Operand]:
 
 
 def as_tensor(name: str, value: Operand) -> Tensor:
-    return value if isinstance(value, Tensor) else unify(name, value)[1][0]
+    if isinstance(value, Tensor):
+        return value
+    (tensor,) = unify(name, value)[1]
+    return (
+        tensor if isinstance(value, np.ndarray) else copy(tensor)
+    )  # a view of it may be returned, so it needs a buffer
 
 
 def unify(name: str, *values: Operand, floats: bool = False) -> tuple[DType, Sequence[Tensor]]:

@@ -59,8 +59,9 @@ class CpuSchedule(Schedule):
 
     def reduce(self, spec: ReduceSpec, writer: KernelWriter, span: int) -> KernelSource:
         """Vectors run along the terms of one result if those adjoin, and else across neighbouring results."""
-        lanes = self._lanes if can_vectorize(spec.terms, spec.epilogue) else 1
-        result_lanes, term_lanes = (1, lanes) if terms_adjoin(spec) else (lanes, 1)
+        lanes = self._lanes if can_vectorize(spec.terms) else 1
+        result_lanes = lanes if can_vectorize(spec.epilogue) and not terms_adjoin(spec) else 1
+        term_lanes = lanes if terms_adjoin(spec) else 1
         axis = -1 if terms_adjoin(spec) else len(spec.epilogue.shape) - 1
         terms = prod(spec.reduced_shape)
 

@@ -128,8 +128,8 @@ class Schedule(ABC):
         return self.for_each(spec, others, body, vectorize=_moves_whole_rows(spec), cost=spec.shape[spec.axis])
 
 
-def can_vectorize(*programs: ScalarProgram) -> bool:
-    return not any(isinstance(step, Check) for program in programs for step in program.instructions)
+def can_vectorize(program: ScalarProgram) -> bool:
+    return not any(isinstance(step, Check) for step in program.instructions)
 
 
 def terms_adjoin(spec: ReduceSpec) -> bool:

@@ -9,12 +9,12 @@ from portanet.errors import ArgumentError, DTypeError, ShapeError
 from portanet.nn.functional.activations import log_softmax, shifted, softmax
 from portanet.ops.casting import stable_dtype
 from portanet.ops.faults import check
-from portanet.ops.gathering import with_length
-from portanet.ops.logic import where
+from portanet.ops.gathering import gather, with_length
 from portanet.ops.operands import as_tensor, on_device_of, result_dtype, unify
 from portanet.ops.operation import operation
 from portanet.ops.powers import exp, log, square
-from portanet.ops.primitives import cast, positions_along, spread, total
+from portanet.ops.primitives import cast, positions_along, reshape, spread, total
+from portanet.ops.reductions import largest
 
 Reduction: TypeAlias = Literal["mean", "sum", "none"]
 
@@ -57,7 +57,11 @@ def cross_entropy(input: Tensor, target: Tensor, *, reduction: Reduction = "mean
             f"{target.dtype}; convert them with astype"
         )
     axis = min(logits.ndim - 1, 1)
-    if axis < 0 or target.shape != (logits.shape if target.dtype.is_float else with_length(logits.shape, axis)):
+    if (
+        axis < 0
+        or not logits.shape[axis]
+        or target.shape != (logits.shape if target.dtype.is_float else with_length(logits.shape, axis))
+    ):
         raise ShapeError(
             f"cross_entropy: logits of shape {logits.shape} do not fit {target.dtype} targets of {target.shape}; "
             "with logits (batch, classes), pass integer classes (batch,) or float probabilities (batch, classes)"
@@ -75,25 +79,21 @@ def _soft_cross_entropy(logits: Tensor, probabilities: Tensor, *, axis: int, wor
     return -total(cast(probabilities, working) * log_softmax(cast(logits, working), axis), axes=(axis,))
 
 
-def _is_target(logits: Tensor, target: Tensor, axis: int) -> Tensor:
-    classes = positions_along(logits, axis)
-    return classes == spread(cast(target, int64), logits.shape, (axis,))
-
-
 @Op
 def _cross_entropy(logits: Tensor, target: Tensor, *, axis: int, working: DType) -> Tensor:
     count, wide = logits.shape[axis], cast(target, int64)
+    peak = cast(largest(logits, axes=(axis,)), working)
     message = f"cross_entropy: the target {{}} is not one of the {count} classes; use 0 to {count - 1}"
-    target = check((wide >= 0) & (wide < count), wide, message=message)
-    scores = shifted(logits, axis, working)
-    return log(total(exp(scores), axes=(axis,))) - total(
-        where(_is_target(logits, target, axis), scores, 0), axes=(axis,)
-    )
+    classes = check((wide >= 0) & (wide < count), wide, message=message)
+    chosen = gather(logits, reshape(classes, with_length(logits.shape, axis, 1)), axis=axis)
+    log_total = log(total(exp(shifted(logits, axis, working)), axes=(axis,)))
+    return log_total - (cast(reshape(chosen, target.shape), working) - peak)
 
 
 @Op
 def _cross_entropy_pullback(grad: Tensor, logits: Tensor, target: Tensor, *, axis: int, working: DType) -> Tensor:
-    errors = softmax(cast(logits, working), axis) - cast(_is_target(logits, target, axis), working)
+    is_target = positions_along(logits, axis) == spread(cast(target, int64), logits.shape, (axis,))
+    errors = softmax(cast(logits, working), axis) - cast(is_target, working)
     return cast(errors * spread(grad, logits.shape, (axis,)), logits.dtype)
 
 
