@@ -7,6 +7,7 @@ from portanet.core.autodiff import no_grad
 from portanet.core.tensor import Tensor
 from portanet.errors import ArgumentError, ShapeError
 from portanet.ops import random
+from portanet.ops.indexing import set_item
 
 __all__ = ["calculate_gain", "constant_", "kaiming_uniform_", "normal_", "ones_", "uniform_", "zeros_"]
 
@@ -70,5 +71,5 @@ def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
 
 def _fill(tensor: T, value: Tensor | float) -> T:
     with no_grad():
-        tensor[...] = value
+        set_item(tensor, ..., value, may_skip=False)  # it is not an update, which a pending fault would skip
     return tensor

@@ -76,6 +76,11 @@ class KernelWriter:
         index, step = self._address(name, operand.strides, point)
         return self.dialect(point.lanes).store(name, index, step, operand.dtype, register)
 
+    def address(self, operand: Operand, point: Point) -> str:
+        """A pointer to the element at `point` of an operand that has been loaded or stored."""
+        name = self.pointers[operand.slot].name
+        return f"{name} + {self._address(name, operand.strides, point)[0]}"
+
     def apply(self, primitive: str, dtype: DType, *args: str, lanes: int = 1) -> str:
         return expression(self.dialect(lanes), primitive, dtype, *args)
 

@@ -131,6 +131,7 @@ class CpuSchedule(Schedule):
             epilogue=walk(
                 writer, (product.columns,), ("left", "left + width"), "column", epilogue_lanes, finish_columns
             ),
+            prefetch=[f"PREFETCH({address});" for address in product.streams("(left + c)")],
         )
         return _finish(spec, writer, text.splitlines(), _count(product, block))
 

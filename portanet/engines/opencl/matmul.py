@@ -2,7 +2,7 @@
 
 from portanet.dtypes import DType, integer_type
 from portanet.engines.codegen import KernelWriter, Point, unravel
-from portanet.engines.scalar import Operand
+from portanet.engines.scalar import Load, Operand, Store
 from portanet.engines.specs import MatmulSpec
 
 _ROWS, _COLUMNS = -2, -1
@@ -46,6 +46,13 @@ class StridedProduct:
         total = self._writer.dialect(lanes).convert(total, self.sum_dtype, self._spec.dtype)
         point = Point([*self._batch_coordinates, "row", column], lanes)
         return self._writer.run(self._spec.epilogue, point, accumulator=total)[0]
+
+    def streams(self, column: str) -> list[str]:
+        """The addresses at `(row, column)` of the arrays that the epilogue runs through. Write the epilogue first."""
+        point = Point([*self._batch_coordinates, "row", column])
+        operands = [step.operand for step in self._spec.epilogue.instructions if isinstance(step, Load | Store)]
+        streamed = [each for each in operands if each.strides[_ROWS] and each.strides[_COLUMNS] == 1]
+        return [self._writer.address(each, point) for each in streamed]
 
     def template_parts(self) -> dict[str, object]:
         return {

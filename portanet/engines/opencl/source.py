@@ -87,6 +87,8 @@ def program_text(kernels: Iterable[KernelSource]) -> str:
     parts = ["#pragma OPENCL FP_CONTRACT OFF\n"]  # a fused kernel must round as its separate ops do
     if "double" in text:
         parts.append("#pragma OPENCL EXTENSION cl_khr_fp64 : enable\n")
+    if "PREFETCH(" in text:
+        parts.append(template("prefetch"))
     if "report_fault(" in text:
         parts.append(template("fault"))
     parts += [fill(template("half"), n=lanes) for lanes in sorted(set(_HALF_HELPER.findall(text)))]

@@ -96,6 +96,12 @@ for (index_t front = 0; front < depth; front += $block_depth) {
 
         const int sums_row = depth > $block_depth ? r : 0;  // with one slab, no sums need outlive their rows
         for (int c = 0; c < width; c += TILE_COLUMNS) {
+            // The epilogue's arrays can come in from memory while this tile is multiplied.
+            for (int i = 0; front + slab == depth && i < TILE_ROWS; i++) {
+                const index_t row = min(top + r + i, rows - 1);
+                $prefetch
+            }
+
             __local const number *panel = PANEL(0, c);
             vector tile[TILE_ROWS][TILE_VECTORS];
             #pragma unroll
