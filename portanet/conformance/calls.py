@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -39,6 +40,10 @@ class Input:
         return laid_out(self.values, self.layout)
 
     def __repr__(self) -> str:
+        return self._source
+
+    @cached_property
+    def _source(self) -> str:
         flat = (self.values.astype(np.float64) if self.dtype.is_float else self.values).reshape(-1)
         values = repr(flat.tolist()) if flat.size <= _LONGEST_PRINTED else f"load({_saved(flat)!r})"
         role = "" if self.operand else ", operand=False"

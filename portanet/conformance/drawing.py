@@ -86,8 +86,7 @@ class Draw:
 
     def integer(self, low: int, high: int) -> int:
         """A size from `low` to `high`, inclusive."""
-        nearest_zero_first: list[int] = sorted(range(low, high + 1), key=abs)
-        return self._pick(self._sizes, nearest_zero_first)
+        return self._pick(self._sizes, sorted(range(low, high + 1), key=abs))
 
     def length(self, least: int = 0, most: int = max(_LENGTHS)) -> int:
         least = max(least, 2) if self._structure else least
@@ -110,7 +109,8 @@ class Draw:
         return tuple(self.option(length, 1) for length in shape[self.option(0, *range(len(shape) + 1)) :])
 
     def axis(self, ndim: int) -> int:
-        return self.option(*range(ndim), *range(-ndim, 0))
+        axes: list[int] = [*range(ndim), *range(-ndim, 0)]
+        return self.option(*axes)
 
     def order(self, ndim: int) -> tuple[int, ...]:
         """Every axis once, counted from either end."""

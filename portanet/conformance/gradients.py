@@ -67,7 +67,7 @@ class Objective:
             scale = 1 + np.abs(terms[np.isfinite(terms)]).sum() + self._size() * 0.1
             if not abs(coarse - fine) <= 1e-3 * scale:
                 continue  # the reference has a jump or a pole here, and so no derivative
-            slack = _TOLERANCES.get(self._narrowest(), 0.02) * scale + 2 * abs(coarse - fine)
+            slack = _TOLERANCES[self._narrowest()] * scale + 2 * abs(coarse - fine)
             if not abs(terms.sum() - fine) <= slack:
                 raise MismatchError(f"{title}: along input {at} it is {terms.sum():.9g}, not {fine:.9g} ± {slack:.2g}")
 

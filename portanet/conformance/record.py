@@ -65,6 +65,8 @@ class Record(Described):
     """For an element-wise op, the number of its operands."""
     modes: tuple[Mode, ...] = MODES
     """An op whose shape depends on data is only eager, and must raise under `jit`."""
+    costly: bool = False
+    """Whether it takes many kernels. A quick run gives all such ops one dtype and shape, so that they share some."""
     several: bool = False
     """Whether the result is a sequence of tensors."""
     through: Callable[..., Any] | None = None

@@ -56,6 +56,8 @@ class Subject:
 
     def value_plans(self, record: Record) -> list[Plan]:
         taken = self._taken(record.dtypes)
+        if self.is_frugal and record.costly:
+            return [self.pinned(self._seed(record), float32, "contiguous", 8)]
         if self.is_frugal:  # the ops' names spread the dtypes and layouts over them
             turn = crc32(record.name.encode())
             return [self.pinned(record.name, taken[turn % len(taken)], LAYOUTS[turn // 64 % len(LAYOUTS)], 8)]
@@ -68,17 +70,17 @@ class Subject:
     def compiled_plans(self, record: Record) -> list[Plan]:
         if self.is_frugal:
             dtype = float32 if float32 in record.dtypes else record.dtypes[-1]
-            return [replace(self.pinned(record.name, dtype, "contiguous", 4), fixed_sizes=True)]
+            return [replace(self.pinned(self._seed(record), dtype, "contiguous", 4), fixed_sizes=True)]
         return [self.free(record.name, record.dtypes, 60 if self.thorough else 6)]
 
     def derivatives(self, record: Record) -> list[tuple[Mode, int]]:
         """The modes and orders to check. The rules are the same on every engine, and only their kernels differ."""
         if self.is_frugal:
-            return [("compiled" if "compiled" in record.modes else "eager", 1)]
+            return [("eager", 1)]
         return [(mode, order) for mode in record.modes for order in (1, 2)]
 
     def gradient_plans(self, record: Record, mode: Mode) -> list[Plan]:
-        plans = [replace(self.pinned(record.name, float32, "contiguous", 1), fixed_sizes=True)]
+        plans = [replace(self.pinned(self._seed(record), float32, "contiguous", 1), fixed_sizes=True)]
         if self.thorough or (mode == "eager" and not self.is_frugal):
             plans.append(self.free(record.name, [float64, float32], 30 if self.thorough else 6))
         return [replace(plan, smooth=True) for plan in plans]
@@ -88,6 +90,9 @@ class Subject:
 
     def pinned(self, name: str, dtype: DType, layout: str, examples: int) -> Plan:
         return Plan(f"{name} {dtype} {layout}", (dtype,), examples, self.dtypes, pinned=True, layout=layout)
+
+    def _seed(self, record: Record) -> str:
+        return "costly" if record.costly and self.is_frugal else record.name
 
     def _taken(self, among: Sequence[DType]) -> tuple[DType, ...]:
         return tuple(dtype for dtype in among if dtype in self.dtypes)

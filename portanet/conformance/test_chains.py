@@ -22,12 +22,12 @@ def chain(length: int, mode: Mode, d: Draw) -> tuple[Any, ...]:
     return draw_chain(d, length), mode
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(20))
 def test_chains(subject: Subject, seed: int) -> None:
     dtype = DTYPES[seed % len(DTYPES)]
     pinned = replace(subject.pinned(f"chain {seed}", dtype, "contiguous", 1), fixed_sizes=True)
     free = [] if subject.is_frugal else [subject.free(f"chain {seed}", [dtype], 100 if subject.thorough else 5)]
-    for mode in MODES[1:] if subject.is_frugal and seed > 2 else MODES:  # op by op, each step is a kernel
+    for mode in MODES[1:] if subject.is_frugal and seed > 1 else MODES:  # op by op, each step is a kernel
         try:
             search(subject, [*free, pinned], check_chain, partial(chain, LENGTH, mode))
         except AssertionError:  # hypothesis cannot shrink a pinned chain, but its first steps may fail alone

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from portanet.conformance.calls import Call, Input
 from portanet.conformance.checks import check_together, check_values
 from portanet.conformance.drawing import Draw
 from portanet.conformance.expectation import MismatchError
-from portanet.conformance.gradients import check_gradients_together
+from portanet.conformance.gradients import check_gradient, check_gradients_together
 from portanet.conformance.layouts import LAYOUTS_OF_ANY_VALUES
 from portanet.conformance.record import ALL, FLOATS, MODES, Mode, Record
 from portanet.conformance.records import FAMILIES, RECORDS
@@ -46,15 +47,19 @@ def applied(records: list[Record], shared: Call) -> list[tuple[str, Call]]:
     return [(record.name, Call(*shared.args[: record.arity])) for record in records]
 
 
+def part(start: int, length: int, argument: Any) -> Any:
+    return Input(argument.values[start : start + length], argument.dtype) if isinstance(argument, Input) else argument
+
+
 def verify_together(subject: Subject, cases: list[tuple[str, Call]], mode: Mode) -> None:
-    """If the program fails, look for one op that fails alone on one element, and report that instead."""
+    """If the program fails, look for one op that fails alone, on the wrong element or its vector, and report that."""
     try:
         check_together(cases, mode)
     except MismatchError as error:
-        at = error.position
-        for name, call in cases:
-            element = call.map(lambda each: Input(each.values[at], each.dtype) if isinstance(each, Input) else each)
-            verify(subject, check_values, name, element, mode)
+        suspects = [(name, call) for name, call in cases if f"{mode} {name} " in str(error)]
+        for at, width in product(error.position, [1, 16]):
+            for name, call in suspects:
+                verify(subject, check_values, name, call.map(partial(part, at // width * width, width)), mode)
         verify(subject, check_together, cases, mode)
         raise
 
@@ -72,14 +77,19 @@ def test_edge_values_and_noise(subject: Subject, family: str, dtype: DType) -> N
 
 @pytest.mark.parametrize("family", [family for family in FAMILIES if differentiable(family)])
 @pytest.mark.parametrize("order", [1, 2])
-def test_fused_gradients(subject: Subject, family: str, order: int) -> None:
+def test_gradients(subject: Subject, family: str, order: int) -> None:
     plan = replace(subject.pinned(family, float32, "contiguous", 1), fixed_sizes=True, smooth=True, shape=(19,))
 
     def cases(mode: Mode, d: Draw) -> tuple[Any, ...]:
         return [(record.name, record.arguments(d)) for record in differentiable(family)], mode, order
 
+    def alone(record: Record, d: Draw) -> tuple[Any, ...]:
+        return record.name, record.arguments(d), "eager", order
+
     for mode in MODES[1:2] if subject.is_frugal else MODES[1:]:
         search(subject, [plan], check_gradients_together, partial(cases, mode))
+    for record in [] if subject.is_frugal else differentiable(family):  # alone, with operands that broadcast
+        search(subject, subject.gradient_plans(record, "eager"), check_gradient, partial(alone, record))
 
 
 @pytest.mark.parametrize("dtype", ALL, ids=str)

@@ -15,8 +15,10 @@ from portanet.conformance.search import search, verify
 from portanet.conformance.subject import Subject
 from portanet.dtypes import float32
 
-TRACEABLE = [name for name, record in RECORDS.items() if "compiled" in record.modes]
-DIFFERENTIABLE = [name for name, record in RECORDS.items() if record.differentiable and float32 in record.dtypes]
+# test_elementwise.py compiles and differentiates the element-wise ops, many to a program.
+STRUCTURED = {name: record for name, record in RECORDS.items() if record.arity is None}
+TRACEABLE = [name for name, record in STRUCTURED.items() if "compiled" in record.modes]
+DIFFERENTIABLE = [name for name, record in STRUCTURED.items() if record.differentiable and float32 in record.dtypes]
 
 
 def cases(record: Record, *rest: Any) -> Callable[[Draw], tuple[Any, ...]]:
@@ -28,7 +30,7 @@ def test_values(subject: Subject, name: str) -> None:
     search(subject, subject.value_plans(RECORDS[name]), check_values, cases(RECORDS[name]))
 
 
-@pytest.mark.parametrize("name", [name for name in TRACEABLE if RECORDS[name].arity is None])
+@pytest.mark.parametrize("name", TRACEABLE)
 def test_compiled_and_symbolic(subject: Subject, name: str) -> None:
     record = RECORDS[name]
     for mode in record.modes[1:]:
@@ -42,7 +44,7 @@ def test_gradients(subject: Subject, name: str) -> None:
         search(subject, subject.gradient_plans(record, mode), check_gradient, cases(record, mode, order))
 
 
-@pytest.mark.parametrize("name", [name for name in RECORDS if name not in TRACEABLE])
+@pytest.mark.parametrize("name", [name for name in STRUCTURED if name not in TRACEABLE])
 def test_a_shape_that_depends_on_data_is_refused_under_jit(subject: Subject, name: str) -> None:
     record = RECORDS[name]
     plan = subject.pinned(name, float32, "contiguous", 1)

@@ -10,6 +10,7 @@ import pytest
 
 from portanet.conformance.calls import Call, Input
 from portanet.conformance.checks import check_values
+from portanet.conformance.gradients import check_gradient
 from portanet.conformance.layouts import fitted
 from portanet.conformance.record import ALL, NUMBERS
 from portanet.conformance.records.linalg import dominant, positive_definite, shuffled
@@ -184,3 +185,13 @@ def test_factoring_sizes(subject: Subject, name: str) -> None:
         make = {"cholesky": positive_definite, "triangular_solve": dominant, "linalg.solve": shuffled}[name]
         sides = [] if name == "cholesky" else [noise(2, n, 5)]
         verify(subject, check_values, name, Call(Input(make(rng, (2, n, n))), *sides))
+
+
+@pytest.mark.parametrize("name", ["nn.functional.linear", "nn.functional.cross_entropy", "take"])
+def test_compiled_gradients_of_a_training_step(subject: Subject, name: str) -> None:
+    call = {
+        "nn.functional.linear": Call(noise(33, 70), noise(19, 70), noise(19)),
+        "nn.functional.cross_entropy": Call(noise(33, 19), Input(np.arange(33) % 19, int64, operand=False)),
+        "take": Call(noise(19, 17), positions(19, 70), axis=0),
+    }[name]
+    verify(subject, check_gradient, name, call, "compiled")

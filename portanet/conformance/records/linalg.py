@@ -96,7 +96,7 @@ def _diagonals(d: Draw) -> Call:
     return Call(d.tensor(d.shape(range(2, 5)), TERMS), **d.some(offset=d.integer(-3, 3)))
 
 
-_solver = partial(Record, tolerance=FACTORING, floating=True)
+_solver = partial(Record, tolerance=FACTORING, floating=True, costly=True)
 
 RECORDS = [
     _solver(

@@ -33,21 +33,22 @@ def _located(d: Draw) -> Call:
     return Call(d.holding(values[order]), d.tensor(), **d.some(side="right"))
 
 
+_sorting = partial(Record, costly=True)
 _unique = partial(
-    Record, arguments=lambda d: Call(d.tensor()), tolerance=CHOSEN, modes=("eager",), differentiable=False
+    _sorting, arguments=lambda d: Call(d.tensor()), tolerance=CHOSEN, modes=("eager",), differentiable=False
 )
 
 RECORDS = [
-    Record("sort", ordering.sort, _sorted, raises={ValueError: [_BAD_AXIS]}),
-    Record("argsort", ordering.argsort, _sorted, raises={ValueError: [_BAD_AXIS]}),
-    Record("topk", ordering.topk, _best, several=True, raises={ValueError: [Call(ones(3), 4), Call(ones(3), -1)]}),
+    _sorting("sort", ordering.sort, _sorted, raises={ValueError: [_BAD_AXIS]}),
+    _sorting("argsort", ordering.argsort, _sorted, raises={ValueError: [_BAD_AXIS]}),
+    _sorting("topk", ordering.topk, _best, several=True, raises={ValueError: [Call(ones(3), 4), Call(ones(3), -1)]}),
     Record(
         "searchsorted",
         np.searchsorted,
         _located,
         raises={ValueError: [Call(ones(2, 2), ones(2)), Call(ones(2), ones(2), side="middle")]},
     ),
-    Record("isin", ordering.isin, lambda d: Call(d.tensor(), d.tensor(), **d.some(invert=True))),
+    _sorting("isin", ordering.isin, lambda d: Call(d.tensor(), d.tensor(), **d.some(invert=True))),
     Record(
         "nonzero",
         np.nonzero,
