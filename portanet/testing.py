@@ -13,9 +13,10 @@ from portanet.core.values import share
 from portanet.dtypes import float32, float64
 from portanet.errors import ArgumentError
 from portanet.graph.transforms import derivatives
-from portanet.graph.trees import leaves
+from portanet.graph.trees import leaves, map_leaves
 from portanet.nn.module import Module
 from portanet.ops.creation import asarray
+from portanet.ops.joining import concat
 from portanet.ops.random import get_rng_state, set_rng_state
 
 __all__ = ["gradcheck"]
@@ -23,6 +24,7 @@ __all__ = ["gradcheck"]
 # A central difference errs by about step² from curvature and eps / step from rounding, which are equal near eps^(1/3).
 _STEP_AND_TOLERANCE = {float64: (1e-6, 1e-5), float32: (4e-3, 2e-2)}
 _MOST_ELEMENTS = 48
+_NUMERIC: Any = Tensor | np.ndarray | float
 
 
 def gradcheck(fn_or_module: Callable[..., Any], *inputs: Any, tolerance: float | None = None) -> float:
@@ -30,15 +32,25 @@ def gradcheck(fn_or_module: Callable[..., Any], *inputs: Any, tolerance: float |
 
     It works on copies, in `float64` if the device has it. Each tensor is checked in up to 48 elements, and along a
     random direction that covers the rest. Returns the largest error, relative to the tensor's largest gradient or to
-    1 if that is more. An error over `tolerance` (1e-5, or 2e-2 in `float32`) raises `AssertionError` with the culprit.
+    the largest output if that is more. An error over `tolerance` (1e-5, or 2e-2 in `float32`) raises `AssertionError`
+    with the culprit.
     """
-    fn = copy.deepcopy(fn_or_module) if isinstance(fn_or_module, Module) else fn_or_module
-    args = [asarray(each).detach() if isinstance(each, Tensor | np.ndarray) else each for each in inputs]
-    checked = {f"input {at}": x for at, x in enumerate(args) if isinstance(x, Tensor) and x.dtype.is_float}
+    while isinstance(getattr(fn_or_module, "__wrapped__", None), Module):  # pn.jit(module)
+        fn_or_module = vars(fn_or_module)["__wrapped__"]
+    owner = getattr(fn_or_module, "__self__", fn_or_module)  # module.forward
+    fn = copy.deepcopy(fn_or_module) if isinstance(owner, Module) else fn_or_module
+    module = getattr(fn, "__self__", fn)
+    args = map_leaves(_NUMERIC, lambda x: asarray(x).detach(), list(inputs))
+    checked = {
+        f"input {at}" + ("" if x is arg else f", tensor {number}"): x
+        for at, arg in enumerate(args)
+        for number, x in enumerate(leaves(Tensor, arg))
+        if x.dtype.is_float
+    }
     floats = list(checked.values())
-    if isinstance(fn, Module):
-        checked |= {f"parameter {name}": x for name, x in fn.named_parameters() if x.requires_grad}
-        floats += [x for x in (*fn.parameters(), *fn.buffers()) if x.dtype.is_float]
+    if isinstance(module, Module):
+        checked |= {f"parameter {name}": x for name, x in module.named_parameters() if x.requires_grad}
+        floats += [x for x in (*module.parameters(), *module.buffers()) if x.dtype.is_float]
     if not checked:
         raise ArgumentError("gradcheck: there is no float input and no parameter to check")
     dtype = float64 if floats[0].device.info.float64 else float32
@@ -51,34 +63,37 @@ def gradcheck(fn_or_module: Callable[..., Any], *inputs: Any, tolerance: float |
     rng, random_state = np.random.default_rng(0), get_rng_state()
     weights: list[Tensor] = []
 
-    def loss() -> Tensor:
-        """The outputs projected on random weights, which a plain sum would not be: it hides a wrong transpose."""
+    def terms() -> Tensor:
+        """The outputs times random weights. A plain sum of them would hide a wrong transpose."""
         set_rng_state(random_state)
-        outputs = [y.astype(dtype) for y in leaves(Tensor, fn(*args)) if y.dtype.is_float]
+        outputs = [
+            y.astype(dtype) for y in leaves(Tensor, fn(*map_leaves(Tensor, Tensor.copy, args))) if y.dtype.is_float
+        ]
         if not outputs:
             raise ArgumentError("gradcheck: the function returns no float tensor")
         weights[:] = weights or [asarray(rng.standard_normal(y.shape), dtype=dtype, device=y.device) for y in outputs]
-        terms = [(y * weight).sum() for y, weight in zip(outputs, weights, strict=True)]
-        return sum(terms[1:], terms[0])
+        return concat([y * weight for y, weight in zip(outputs, weights, strict=True)], axis=None)
 
     def slope(x: Tensor, direction: NDArray[Any]) -> float:
         centre, ends = x.detach(), []
         with scope.set(recording=False):
             for distance in (step, -step):
                 x[...] = centre + distance * direction
-                ends.append(loss().item())
+                ends.append(terms().numpy())
             x[...] = centre
-        return float(ends[0] - ends[1]) / (2 * step)
+        return float((ends[0] - ends[1]).sum()) / (2 * step)
 
     with scope.set(recording=True):
-        value = loss()
+        value = terms()
     with scope.set(recording=False):
         gradients = derivatives(value, list(checked.values()), [x._origin for x in checked.values()])
+    # A gradient much smaller than the outputs is lost in their rounding, and cannot be judged by its own size.
+    resolution = max(float(np.abs(value.numpy()).max(initial=0)), 1e-30)
     errors = {}
     for (name, x), gradient in zip(checked.items(), gradients, strict=True):
         claimed = gradient.numpy()
         misses = [abs(slope(x, each) - np.vdot(claimed, each)) for each in _directions(x, rng)]
-        errors[name] = float(np.max(misses, initial=0) / np.abs(claimed).max(initial=1))
+        errors[name] = float(np.max(misses, initial=0) / np.abs(claimed).max(initial=resolution))
     set_rng_state(random_state)
     limit = usual_tolerance if tolerance is None else tolerance
     if wrong := [f"{name} (by {error:.2g})" for name, error in errors.items() if not error <= limit]:

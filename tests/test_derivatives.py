@@ -1,7 +1,9 @@
 """`backward`, `grad`, `custom_vjp` and `gradcheck`."""
 
+import copy
 import gc
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -201,3 +203,49 @@ def test_gradients_stay_finite_where_the_function_is_flat(engine):
     x = leaf([-200.0, 200.0])
     pn.logaddexp(x, 0).sum().backward()
     assert_allclose(x.grad, [0, 1], atol=1e-37)
+
+
+def assigned(w):
+    x = pn.zeros(2)
+    x[:] = [w, 3 * w]
+    return x
+
+
+@pytest.mark.parametrize(
+    "four_times",
+    [
+        lambda w: pn.asarray([[w, 1.0], [3 * w, 2.0]]),
+        assigned,
+        lambda w: copy.deepcopy(4 * w),
+        lambda w: pn.asarray(4 * w, requires_grad=True),
+    ],
+)
+def test_no_conversion_drops_a_gradient(run, four_times):
+    assert run(pn.grad(lambda w: four_times(w).sum()))(pn.asarray(2.0)).item() == 4
+
+
+def test_what_cannot_be_differentiated_is_refused():
+    with pytest.raises(TypeError, match="with respect to a Linear"):
+        pn.grad(lambda layer: layer(pn.ones(1)))(nn.Linear(1, 1))
+    with pytest.raises(RuntimeError, match="inside a SimpleNamespace"):
+        pn.custom_vjp(lambda x: (x, SimpleNamespace(x=x)), lambda saved, g: (g,))(leaf(1.0))
+    with pytest.raises(TypeError, match="linspace: a number that needs a gradient"):
+        pn.linspace(leaf(0.0), 1, 3)
+    noisy = pn.custom_vjp(lambda x: (x, x * pn.rand(())), lambda saved, g: (g * saved,))
+    with pytest.raises(RuntimeError, match="would draw other random numbers"):
+        pn.grad(pn.grad(noisy))(1.0)
+
+
+def test_gradcheck_sees_small_nested_and_wrapped_gradients():
+    backward = pn.custom_vjp(lambda x: (x * 1e-6, None), lambda saved, g: (g * -1e-6,))
+    with pytest.raises(AssertionError, match="input 0, tensor 1"):
+        gradcheck(lambda pair: backward(pair[1]), [pn.ones(2), 2.0])
+    layer = Mixer(lambda gradient: gradient.T)
+    for wrapped in (pn.jit(layer), layer.forward):
+        with pytest.raises(AssertionError, match="parameter weight"):
+            gradcheck(wrapped, pn.randn((2, 9)))
+
+
+def test_logaddexp_is_smooth_through_a_tie():
+    second = pn.grad(pn.grad(lambda x: pn.logaddexp(x, 0)))
+    assert (second(0.0).item(), pn.grad(second)(0.0).item()) == (0.25, 0)

@@ -105,3 +105,11 @@ def test_misuse_is_named():
         Executor([x]).run({"x": 1.0})
     with pytest.raises(ValueError, match=r"\(2,\) and \(3,\) do not broadcast"):
         Executor([x + y]).run({x: np.ones(2), y: np.ones(3)})
+
+
+def test_a_node_keeps_its_arguments_as_they_were():
+    scale, layers = np.ones(1, np.float32), [var("x")]
+    for _ in range(2):
+        layers.append(pn.concat(layers) * scale)
+    scale[:] = 5
+    assert Executor([layers[-1]]).run({layers[0]: [2.0]})[0].tolist() == [2, 2]

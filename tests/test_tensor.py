@@ -90,6 +90,9 @@ def test_default_dtypes(given, dtype):
         (lambda: pn.asarray([1j]), TypeError, "real numbers"),
         (lambda: pn.asarray([[1], [1, 2]]), ValueError, "not all of one length"),
         (lambda: pn.asarray([2**70]), TypeError, "64 bits"),
+        (lambda: pn.asarray([2**63, -1]), ValueError, "use a dtype that holds it"),
+        (lambda: pn.ones(2)[[0, [1]]], IndexError, "not all of one length"),
+        (lambda: pn.var(pn.ones(2), correction="a"), TypeError, "var: expected a number"),
         (lambda: pn.asarray(np.ones(2), copy=False), ValueError, "always copied"),
         (lambda: pn.from_dlpack(np.ones(2), copy=False), BufferError, "always copied"),
         (lambda: pn.asarray([1], requires_grad=True), TypeError, "has no gradient"),
@@ -180,3 +183,24 @@ def test_gradients_follow_a_move_between_devices(opencl):
     x = pn.asarray([1.0, 2.0], device="cpu", requires_grad=True)
     x.to_device(opencl).backward(pn.asarray([3.0, 4.0]))
     assert (x.grad.tolist(), x.grad.device) == ([3.0, 4.0], "cpu")
+
+
+def test_astype_rounds_even_where_an_intermediate_could_stay_wide(run):
+    one, tiny = (pn.asarray([value], dtype=pn.float16) for value in (1, 2**-12))
+    same, wider = run(lambda a, b: ((a + b).astype(pn.float16) - a, (a + b).astype(pn.float32)))(one, tiny)
+    assert (same.item(), wider.item()) == (0, 1)
+
+
+def test_numpy_functions_and_numpy_shapes():
+    x = pn.arange(6).reshape(np.array([3, 2]))
+    assert [each(x).item() for each in (np.sum, np.mean, np.max)] == [15, 2.5, 5]
+    assert [len(piece) for piece in pn.split(x, np.cumsum([1, 1]))] == [1, 1, 1]
+
+
+def test_a_half_precision_tensor_has_one_value_and_its_overflow_shows(engine, run):
+    def f(big, count):
+        count = count + 1
+        return pn.isfinite(big * big), pn.nan_to_num(big * big), count, count > 2048
+
+    results = run(f)(*[pn.asarray([value], dtype=pn.float16) for value in (300, 2048)])
+    assert [each.item() for each in results] == [False, 65504, 2048, False]

@@ -121,6 +121,8 @@ def test_a_mask_fills_under_jit_but_cannot_select():
         (lambda x, model: x[0].__setitem__(1, 5), r"x\[i, j\] = v"),
         (lambda x, model: nn.init.zeros_(model.bias[:1]), r"x\[:4\] = 0"),
         (lambda x, model: model.state_dict()["bias"].__imul__(2), "load_state_dict"),
+        (lambda x, model: x.T.__setitem__(0, 1), "a transpose"),
+        (lambda x, model: nn.init.zeros_(model.bias.detach()).shape, "no_grad"),
     ],
 )
 def test_a_lost_write_warns_with_the_form_that_works(run, lose, advice):
@@ -202,3 +204,18 @@ def test_a_tensor_made_from_a_bare_number_can_be_written():
     x = pn.broadcast_to(2.0, (2,))
     x += pn.asarray([1.0, 2.0])
     assert x.tolist() == [3, 4]
+
+
+def test_a_tensor_that_is_a_slice_can_be_overwritten_and_read_as_bytes(run):
+    def write(x):
+        x[...] = y = x + 1
+        return pn.bitcast_convert(y, pn.uint8)
+
+    x = pn.arange(8, dtype=pn.int32)[4:6]
+    assert (run(write)(x)[:, 0].tolist(), x.tolist()) == ([5, 6], [5, 6])
+
+
+def test_a_list_is_assigned_as_its_numbers_would_be():
+    x = pn.zeros(2, dtype=pn.uint8)
+    with pytest.raises(ValueError, match="300"):
+        x[:] = [300, 1]

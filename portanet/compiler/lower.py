@@ -160,18 +160,24 @@ class _Kernel:
                 registers[node] = emit(Load(self.operand(node, in_loop(node.layout))))
             return registers[node]
 
+        # A half-precision value that is stored is rounded, and its readers here must see what later ones will.
+        read_here = {source.base for node in stage.nodes for source in node.inputs}
+        rounded = {node for node, _, _ in stores if node in read_here and node.dtype.arithmetic is not node.dtype}
+
+        def define(node: Node, register: int) -> None:
+            registers[node] = emit(Apply("cast", node.dtype, (register,))) if node in rounded else register
+
         if anchor is not None:
-            registers[anchor] = emit(Accumulator(anchor.dtype.arithmetic))
+            define(anchor, emit(Accumulator(anchor.dtype.arithmetic)))
         for node in sorted(stage.nodes, key=lambda node: node.serial):
             args = tuple(map(read, node.inputs))
             if node.kind is Kind.CHECK:
-                registers[node] = emit(Check(args[0], args[1], args[2], self._fault_slot()))
+                define(node, emit(Check(args[0], args[1], args[2], self._fault_slot())))
             elif node.detail == "copy":
-                registers[node] = args[0]
+                define(node, args[0])
             else:
-                registers[node] = emit(
-                    Apply(node.detail, node.dtype if node.detail == "cast" else node.dtype.arithmetic, args)
-                )
+                dtype = node.dtype if node.detail == "cast" else node.dtype.arithmetic
+                define(node, emit(Apply(node.detail, dtype, args)))
         if result is not None and (register := read(result)) != len(steps) - 1:
             emit(Apply("cast", result.dtype.arithmetic, (register,)))
         sources = [read(value) for value, _, _ in stores]

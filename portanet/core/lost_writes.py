@@ -21,23 +21,34 @@ STATE_DICT = (
     "state_dict() is a snapshot, so the module did not change; "
     "pass the changed dict to load_state_dict, or write to the parameter under pn.no_grad()"
 )
+TEMPORARY = (
+    "a transpose, a reshape or a detach() is a new tensor, so the one that it came from did not change; "
+    "write to that one, under pn.no_grad() if it is a parameter"
+)
 _PACKAGE = str(Path(__file__).parents[1])
 
 
 class _Alarm:
-    """Goes off when dropped, unless it was silenced."""
+    """Goes off when dropped, unless it was silenced.
+
+    The last write to a tensor with a name often goes unread, so one of unknown source must die where it was written.
+    """
 
     def __init__(self, advice: str) -> None:
-        frame = sys._getframe()
-        while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
-            frame = frame.f_back
-        self._place = frame.f_code.co_filename, frame.f_lineno
+        self._place = _users_line()
         self._advice = advice
         self.is_armed = True
 
     def __del__(self) -> None:
-        if self.is_armed:
+        if self.is_armed and not sys.is_finalizing() and (self._advice != TEMPORARY or _users_line() == self._place):
             warnings.warn_explicit(f"this write was never read: {self._advice}", PortanetWarning, *self._place)
+
+
+def _users_line() -> tuple[str, int]:
+    frame = sys._getframe()
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+    return frame.f_code.co_filename, frame.f_lineno
 
 
 class _UnreadStored(Stored):

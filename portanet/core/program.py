@@ -38,7 +38,8 @@ class Program:
         if plan.overwritten:
             inputs = list(inputs)
             for position in plan.overwritten:
-                if inputs[position].storage.holders > 1:
+                # The plan takes an overwritten buffer for its own, and its own start at offset zero.
+                if inputs[position].storage.holders > 1 or inputs[position].layout.offset:
                     inputs[position] = dense_copy(inputs[position])
         unassigned = plan.buffer_count - len(inputs)
         storages: list[Any] = [value.storage for value in inputs] + [None] * unassigned

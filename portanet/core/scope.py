@@ -24,8 +24,10 @@ class Scope(threading.local):
     """The choice of `use_precision`, which new modules keep."""
     slots: Precision | None = None
     """The profile of the module whose `forward` is running."""
+    repeating: str = ""
+    """The name of a function that is being run again, and must give what it gave before."""
     layer: str = ""
-    """That module's name, for the profiler."""
+    """The running module's name, for the profiler."""
 
     @contextmanager
     def set(self, **modes: Any) -> Iterator[None]:

@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, NoReturn
 
+import numpy as np
+
 from portanet.core.scope import scope
 from portanet.core.tensor import Tensor
 from portanet.errors import TraceError
@@ -32,7 +34,11 @@ class Symbol(Tensor):
         name: str = "",
     ) -> None:
         Symbol.is_in_use = True
-        self.function, self.args, self.kwargs = function, args, kwargs or {}
+        self.function, self.args, self.kwargs = (
+            function,
+            _frozen(args),
+            {key: _frozen(each) for key, each in (kwargs or {}).items()},
+        )
         self.name = name or getattr(function, "__name__", "")
         self.serial = next(_serials)
         self.modes = {"slots": scope.slots, "layer": scope.layer, "recording": scope.recording}
@@ -80,3 +86,10 @@ class Symbol(Tensor):
 
 def holds_symbol(args: Iterable[Any]) -> bool:
     return any(type(arg) is Symbol or (type(arg) in (list, tuple) and holds_symbol(arg)) for arg in args)
+
+
+def _frozen(arg: Any) -> Any:
+    """A copy of the lists and arrays in an argument, which the caller may change before the graph runs."""
+    if type(arg) in (list, tuple):
+        return type(arg)(map(_frozen, arg))
+    return arg.copy() if isinstance(arg, np.ndarray) else arg

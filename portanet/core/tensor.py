@@ -211,8 +211,9 @@ class Tensor:
         return ops.casting.astype(self, dtype, copy=copy)
 
     def __copy__(self) -> Self:
-        twin = self._twin(share(self._live()._value))
-        twin.requires_grad = self.requires_grad
+        live = self._live()
+        twin = self._twin(share(live._value))
+        twin._origin = Origin(Leaf(twin)) if collects_gradient(live._origin) else live._origin
         return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -266,19 +267,19 @@ class Tensor:
     # Reductions
 
     def sum(self, axis: Axes = None, **options: Any) -> Tensor:
-        return ops.reductions.sum(self, axis=axis, **options)
+        return ops.reductions.sum(self, axis=axis, **_given(options))
 
     def mean(self, axis: Axes = None, **options: Any) -> Tensor:
-        return ops.reductions.mean(self, axis=axis, **options)
+        return ops.reductions.mean(self, axis=axis, **_given(options))
 
     def max(self, axis: Axes = None, **options: Any) -> Tensor:
-        return ops.reductions.max(self, axis=axis, **options)
+        return ops.reductions.max(self, axis=axis, **_given(options))
 
     def min(self, axis: Axes = None, **options: Any) -> Tensor:
-        return ops.reductions.min(self, axis=axis, **options)
+        return ops.reductions.min(self, axis=axis, **_given(options))
 
     def argmax(self, axis: int | None = None, **options: Any) -> Tensor:
-        return ops.reductions.argmax(self, axis=axis, **options)
+        return ops.reductions.argmax(self, axis=axis, **_given(options))
 
     # Operators
 
@@ -435,4 +436,9 @@ Operand: TypeAlias = Tensor | NDArray[Any] | np.generic | bool | int | float
 
 def _numbers(given: tuple[int | Sequence[int], ...]) -> Any:
     """Methods take a tuple, a list or separate numbers."""
-    return given[0] if len(given) == 1 and isinstance(given[0], Sequence) else given
+    return given[0] if len(given) == 1 and isinstance(given[0], Sequence | np.ndarray) else given
+
+
+def _given(options: dict[str, Any]) -> dict[str, Any]:
+    """`np.sum(x)` and the like call these methods with `out=None` and `dtype=None`."""
+    return {name: value for name, value in options.items() if value is not None}

@@ -14,6 +14,7 @@ from portanet.core.trace import forbid
 from portanet.core.values import Literal, Stored, Traced, escaped, share
 from portanet.dtypes import DType, as_dtype, float32, int64
 from portanet.engines.device import Device
+from portanet.errors import GradientError
 from portanet.layout import Shape, contiguous
 
 
@@ -78,6 +79,11 @@ def host_call(
     def checked(*arrays: NDArray[Any]) -> NDArray[Any]:
         return np.asarray(function(*arrays), dtype.numpy).reshape(shape)
 
+    if scope.repeating:
+        raise GradientError(
+            f"{scope.repeating}: a second derivative runs forward again, which would draw other random numbers; "
+            "draw them outside, and pass them as an input"
+        )
     device.require(dtype)
     trace = scope.trace
     if trace is None:

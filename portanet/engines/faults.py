@@ -49,7 +49,9 @@ class FaultWord:
         if code:
             self._clear()
             error, message = _faults[code]
-            late = ". This was found on the device, after the call returned; parameter updates since were skipped"
+            late = (
+                ". The device found this after the call; updates since were skipped, and gradients are not to be used"
+            )
             raise error(message.format(value) + ("" if is_prompt else late))
 
     def _clear(self) -> None:

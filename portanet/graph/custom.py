@@ -12,9 +12,9 @@ from portanet.core.tape import Entry, Origin, Saved
 from portanet.core.tensor import Tensor
 from portanet.core.transfer import literal
 from portanet.core.values import share
-from portanet.errors import GradientError
+from portanet.errors import DTypeError, GradientError
 from portanet.graph.transforms import tracked
-from portanet.graph.trees import leaves, map_leaves
+from portanet.graph.trees import leaves, map_leaves, other_leaves
 from portanet.ops.gradients import check_matches, own
 from portanet.ops.operation import operation
 from portanet.ops.primitives import cast
@@ -30,13 +30,15 @@ def custom_vjp(
 ) -> Callable[..., Tensor]:
     """An op that computes `output, saved = forward(*inputs)`, and whose derivative is `backward(saved, cotangent)`.
 
-    `backward` returns a tuple with a gradient or None for each input. `saved` is anything, with tensors nested in
+    `backward` returns a tuple with a gradient or None for each input. `saved` may nest tensors and plain values in
     lists, tuples and dicts. Every tensor that needs a gradient must be an input of its own, and not be captured or
     nested.
     """
     name = getattr(forward, "__name__", "custom_vjp")
 
-    def call(*inputs: Any) -> Tensor:
+    def call(*inputs: Any, **named: Any) -> Tensor:
+        if named:
+            raise DTypeError(f"{name}: pass {', '.join(named)} by position, since backward answers by position")
         tensors = {at: each._live() for at, each in enumerate(inputs) if isinstance(each, Tensor)}
         detached = {at: each.detach() for at, each in tensors.items()}
         first_values = {id(each): (each._value, tensors[at]._origin) for at, each in detached.items()}
@@ -124,7 +126,7 @@ class _Rule:
         """Run `forward` again, this time on the tape, to differentiate what it saved."""
         inputs = [tracked(self._name, each) if each.dtype.is_float else each for each in inputs]
         origins = [each._origin for each in inputs]
-        with scope.set(slots=self._slots, recording=True):
+        with scope.set(slots=self._slots, recording=True, repeating=self._name):
             kept = leaves(Tensor, self._forward(*_filled(self._inputs, inputs))[1])
         seeds = [(origin, each) for number, each in cotangents.items() if (origin := kept[number - 1]._live()._origin)]
         found = pull_back(seeds, [origin for origin in origins if origin is not None])
@@ -134,6 +136,9 @@ class _Rule:
 def _checked(name: str, result: Any) -> tuple[Tensor, Any]:
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[0], Tensor)):
         raise GradientError(f"{name}: forward must return a pair, one tensor and whatever backward needs (or None)")
+    for other in other_leaves(Tensor, result[1]):
+        if leaves(Tensor, getattr(other, "__dict__", None)):
+            raise GradientError(f"{name}: forward saved tensors inside a {type(other).__name__}; use a tuple or a dict")
     return result[0]._live(), result[1]
 
 

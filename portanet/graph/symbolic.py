@@ -33,7 +33,7 @@ def gradient(y: Tensor, xs: Tensor | Sequence[Tensor]) -> Tensor | list[Tensor]:
 
     Where `y` does not depend on one, its gradient is zeros.
     """
-    if isinstance(xs, Tensor):
+    if isinstance(xs, Tensor) or not isinstance(xs, Iterable):
         return gradient(y, [xs])[0]
     for each in (y, *xs):
         if not isinstance(each, Symbol) and (each is y or not (isinstance(each, Tensor) and each.requires_grad)):
@@ -51,7 +51,9 @@ class Executor:
     """Computes the nodes `fetches` on `device`, compiling once for each set of the feeds' shapes and dtypes."""
 
     def __init__(self, fetches: Tensor | Iterable[Tensor], device: DeviceLike | None = None) -> None:
-        self._fetches = _nodes("Executor", [fetches] if isinstance(fetches, Tensor) else fetches)
+        self._fetches = _nodes(
+            "Executor", fetches if isinstance(fetches, Iterable) and not isinstance(fetches, Tensor) else [fetches]
+        )
         self._device = as_device(device)
         self._compiled: LruCache[Hashable, Callable[..., list[Tensor]]] = LruCache(64)
 

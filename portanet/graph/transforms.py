@@ -13,7 +13,7 @@ from portanet.core.tensor import Tensor
 from portanet.core.transfer import literal
 from portanet.core.values import share
 from portanet.errors import ArgumentError, DTypeError, GradientError
-from portanet.graph.trees import leaves, map_leaves
+from portanet.graph.trees import leaves, map_leaves, other_leaves
 from portanet.ops.creation import asarray, zeros_like
 from portanet.ops.gradients import own
 from portanet.ops.operands import as_integers
@@ -52,6 +52,11 @@ def value_and_grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0) -> C
             raise ArgumentError(f"grad: argnums is {argnums}, but the call has {len(args)} positional arguments")
         given = list(args)
         for position in {position % len(args) for position in positions}:
+            if others := [each for each in other_leaves(_DIFFERENTIABLE, args[position]) if each is not None]:
+                raise DTypeError(
+                    f"grad: there is no derivative with respect to a {type(others[0]).__name__}; pass tensors in "
+                    "lists, tuples or dicts, or for a module's parameters call backward() on the result"
+                )
             given[position] = map_leaves(_DIFFERENTIABLE, lambda x: tracked("grad", asarray(x)), args[position])
         chosen = map_leaves(Tensor, Tensor.detach, [given[position] for position in positions])
         origins = [x._origin for x in leaves(Tensor, [given[position] for position in positions])]

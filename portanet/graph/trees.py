@@ -25,3 +25,12 @@ def leaves(kind: type[L], tree: Any) -> list[L]:
     found: list[L] = []
     map_leaves(kind, found.append, tree)
     return found
+
+
+def other_leaves(kind: type[L], tree: Any) -> list[Any]:
+    """What stands in `tree` beside the leaves of type `kind`."""
+    if isinstance(tree, dict | list | tuple):
+        return [
+            leaf for item in (tree.values() if isinstance(tree, dict) else tree) for leaf in other_leaves(kind, item)
+        ]
+    return [] if isinstance(tree, kind) else [tree]

@@ -15,8 +15,10 @@ def astype(x: Tensor, dtype: DTypeLike, /, *, copy: bool = True, device: DeviceL
     x, dtype = as_tensor("astype", x), as_dtype(dtype)
     moved = x if device is None or x.device == device else x.to_device(device)
     moved.device.require(dtype)
-    result = primitives.cast(moved, dtype)
-    return primitives.reshape(x, x.shape) if copy and result is x else result
+    if not copy and moved.dtype is dtype:
+        return moved
+    result = primitives.cast(primitives.rounded(moved), dtype)
+    return primitives.reshape(x, x.shape) if result is x else result
 
 
 @operation(compute="nothing")

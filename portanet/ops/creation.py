@@ -17,7 +17,8 @@ from portanet.dtypes import DType, DTypeLike, as_dtype, float32, float64, int64
 from portanet.errors import ArgumentError, DTypeError, EngineError, ExportError, ShapeError
 from portanet.ops import primitives
 from portanet.ops.casting import astype
-from portanet.ops.operands import as_shape, as_tensor, from_host, result_dtype
+from portanet.ops.joining import stack
+from portanet.ops.operands import as_real, as_shape, as_tensor, from_host, result_dtype
 from portanet.ops.operation import operation
 
 
@@ -34,8 +35,10 @@ def asarray(
     """A tensor with the values of a tensor, a NumPy array, a number or nested lists of them.
 
     Python floats give `float32` and Python ints `int64`; arrays keep their dtype. Foreign memory is always copied.
-    With `requires_grad`, the result is a new leaf, into whose `grad` `backward` adds.
+    With `requires_grad`, values that had no gradient become a new leaf, into whose `grad` `backward` adds.
     """
+    if _holds_tensor(obj) and not isinstance(obj, Tensor) and copy is not False:
+        obj = _stacked(obj)  # on the device, where gradients can follow
     if isinstance(obj, Tensor):
         tensor = astype(obj, dtype or obj.dtype, copy=bool(copy), device=device)
         if copy is False and tensor is not obj:
@@ -44,7 +47,19 @@ def asarray(
         raise ArgumentError("asarray: memory from outside portanet is always copied; leave out copy=False")
     else:
         tensor = upload(_host_array(obj, None if dtype is None else as_dtype(dtype)), as_device(device))
-    return with_gradient(tensor.detach()) if requires_grad else tensor
+    return with_gradient(tensor.detach()) if requires_grad and not tensor.requires_grad else tensor
+
+
+def _holds_tensor(obj: Any) -> bool:
+    if isinstance(obj, list | tuple):
+        return any(_holds_tensor(item) for item in obj if type(item) not in (int, float))
+    return isinstance(obj, Tensor)
+
+
+def _stacked(nested: Any) -> Any:
+    if not isinstance(nested, list | tuple):
+        return nested
+    return stack([_stacked(item) for item in nested]) if _holds_tensor(nested) else np.asarray(nested)
 
 
 def _host_array(obj: Any, dtype: DType | None) -> NDArray[Any]:
@@ -52,13 +67,13 @@ def _host_array(obj: Any, dtype: DType | None) -> NDArray[Any]:
         array = np.asarray(obj)
     except ValueError as error:
         raise ShapeError(f"asarray: the nested lists are not all of one length ({error})") from None
-    if array.dtype.kind in "OUSMmc" and not (array.dtype.kind == "O" and dtype and _holds_only_numbers(array)):
+    if array.dtype.kind in "OUSMmc" and not (array.dtype.kind == "O" and dtype and _holds_only(int | float, obj)):
         raise DTypeError(f"asarray: {type(obj).__name__} of {array.dtype} does not hold real numbers that fit 64 bits")
     is_python = isinstance(obj, list | tuple | range | int | float) and not isinstance(obj, np.generic)
-    if dtype is None:
-        dtype = (
-            float32 if is_python and array.dtype == np.float64 and not _holds_float64(obj) else as_dtype(array.dtype)
-        )
+    if dtype is None and is_python and array.dtype == np.float64:
+        # NumPy also turns to floats for integers that no one dtype holds, and that must be an error.
+        dtype = int64 if array.size and np.abs(array).max() >= 2**63 and _holds_only(int, obj) else float32
+    dtype = dtype or as_dtype(array.dtype)
     try:
         with np.errstate(all="ignore"):
             return np.asarray(obj if is_python else array, dtype.numpy)
@@ -66,15 +81,8 @@ def _host_array(obj: Any, dtype: DType | None) -> NDArray[Any]:
         raise ArgumentError(f"asarray: {error}; use a dtype that holds it") from None
 
 
-def _holds_only_numbers(array: NDArray[Any]) -> bool:
-    return all(isinstance(item, int | float) for item in array.flat)
-
-
-def _holds_float64(obj: Any) -> bool:
-    """Whether nested lists hold a `float64` tensor, which unlike a Python float has asked for that dtype."""
-    if isinstance(obj, list | tuple):
-        return any(_holds_float64(item) for item in obj if type(item) is not float)
-    return isinstance(obj, Tensor) and obj.dtype is float64
+def _holds_only(kind: Any, obj: Any) -> bool:
+    return all(isinstance(item, kind) for item in np.asarray(obj, object).flat)
 
 
 @operation(compute="nothing")
@@ -134,8 +142,7 @@ def full(
     requires_grad: bool = False,
 ) -> Tensor:
     """A tensor of `shape` filled with `fill_value`, whose type gives the default dtype."""
-    if not isinstance(fill_value, int | float | np.generic):
-        raise DTypeError(f"full: fill_value must be a number, not {type(fill_value).__name__}; or use broadcast_to")
+    fill_value = as_real("full", fill_value) if not isinstance(fill_value, np.generic) else fill_value
     number = from_host("full", fill_value, as_dtype(dtype or result_dtype([fill_value])), as_device(device))
     return with_gradient(primitives.copy(primitives.broadcast(number, as_shape("full", shape))), requires_grad)
 
@@ -208,11 +215,13 @@ def arange(
     device: DeviceLike | None = None,
 ) -> Tensor:
     """`start, start + step, ...`, up to but not including `stop`. With one argument, from 0 up to that."""
-    start, stop = (0, start) if stop is None else (start, stop)
+    start, stop, step = (
+        as_real("arange", each) for each in ((0, start, step) if stop is None else (start, stop, step))
+    )
     natural = result_dtype([start, stop, step, 0])
     if step == 0 or not all(map(math.isfinite, (start, stop, step))):
         raise ArgumentError(f"arange: cannot count from {start} to {stop} by {step}")
-    length = max(math.ceil((stop - start) / step), 0) if natural.is_float else len(range(start, stop, step))  # type: ignore[arg-type]
+    length = max(math.ceil((stop - start) / step), 0) if natural.is_float else len(range(start, stop, step))
     result, where = as_dtype(dtype or natural), as_device(device)
     where.require(result)
     working = (float64 if where.info.float64 else float32) if natural.is_float else int64

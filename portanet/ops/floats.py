@@ -11,12 +11,13 @@ from portanet.ops.logic import where
 from portanet.ops.operands import as_tensor, common_shape, from_host, unify
 from portanet.ops.operation import operation
 from portanet.ops.pointwise import ANY, FLOATS, NUMBERS, elementwise, scalar_op
-from portanet.ops.primitives import cast, reshape, zero
+from portanet.ops.primitives import cast, reshape, rounded, zero
 
 _copysign = scalar_op("copysign")
 _isnan = Op(lambda x: x != x)
-_isinf = Op(lambda x: abs(x) == math.inf if x.dtype.is_float else x != x)
-_isfinite = Op(lambda x: abs(x) < math.inf if x.dtype.is_float else x == x)
+# A half-precision value overflows only as it is rounded.
+_isinf = Op(lambda x: abs(rounded(x)) == math.inf if x.dtype.is_float else x != x)
+_isfinite = Op(lambda x: abs(rounded(x)) < math.inf if x.dtype.is_float else x == x)
 _signbit = Op(lambda x: _copysign(zero(x) + 1, x) < 0)
 _sign = Op(lambda x: where(x != x, x, cast(x > 0, x.dtype) - cast(x < 0, x.dtype)))
 

@@ -9,7 +9,7 @@ from portanet.core.transfer import literal
 from portanet.dtypes import DType, DTypeLike, as_dtype, float32, float64, int64
 from portanet.errors import ArgumentError
 from portanet.ops.logic import where
-from portanet.ops.operands import as_integer, as_shape, as_tensor
+from portanet.ops.operands import as_integer, as_real, as_shape, as_tensor
 from portanet.ops.operation import operation
 from portanet.ops.primitives import along, cast, positions, positions_along, zero
 from portanet.ops.rounding import floor
@@ -31,6 +31,7 @@ def linspace(
     (num,), result, place = as_shape("linspace", num), as_dtype(dtype or float32), as_device(device)
     place.require(result)
     working = float64 if place.info.float64 else float32
+    start, stop = as_real("linspace", start), as_real("linspace", stop)
     step = (stop - start) / max(num - bool(endpoint), 1)
     numbers = [literal(number, working, place) for number in (start, stop, step)]
     return _linspace(*numbers, count=num, ends_at_stop=bool(endpoint) and num > 1, dtype=result)

@@ -5,8 +5,6 @@ from functools import reduce
 from math import prod
 from typing import Any
 
-import numpy as np
-
 from portanet.core import lost_writes
 from portanet.core.dispatch import Op
 from portanet.core.tensor import Tensor
@@ -14,6 +12,7 @@ from portanet.dtypes import bool_
 from portanet.errors import IndexingError, ShapeError
 from portanet.layout import Shape
 from portanet.ops import writes
+from portanet.ops.creation import asarray
 from portanet.ops.gathering import checked, gather, in_range, put_at, take_checked, with_length
 from portanet.ops.keys import Key, is_mask, parse_key
 from portanet.ops.logic import where
@@ -40,7 +39,7 @@ def _pick(view: Tensor, *indices: Tensor, axes: tuple[int, ...], destination: in
 
 
 def set_item(x: Tensor, key: Any, value: Any, *, may_skip: bool = True) -> None:
-    value = np.asarray(value) if isinstance(value, list | tuple) else value
+    value = asarray(value, dtype=x.dtype, device=x.device) if isinstance(value, list | tuple) else value
     result_dtype([value])
     value = on_device_of("assignment", x, value, x.dtype)
     if is_mask(key) and key.shape == x.shape[: key.ndim] and value.ndim <= x.ndim - key.ndim:

@@ -72,7 +72,10 @@ def _as_part(part: Any) -> Any:
     if part is None or part is Ellipsis or type(part) in (int, slice):
         return part
     if isinstance(part, list | tuple | range):
-        part = np.asarray(part) if len(part) else np.empty(0, np.int64)
+        try:
+            part = np.asarray(part) if len(part) else np.empty(0, np.int64)
+        except ValueError:
+            raise IndexingError(f"index: the nested lists {part} are not all of one length") from None
     if isinstance(part, bool | np.bool_):
         return np.asarray(part)
     if isinstance(part, Tensor | np.ndarray):

@@ -78,8 +78,9 @@ def from_host(name: str, value: Any, dtype: DType, device: Device) -> Tensor:
     if isinstance(value, np.ndarray):
         with np.errstate(all="ignore"):
             return upload(value.astype(dtype.numpy, copy=False), device)
+    number = as_real(name, value)
     try:
-        return literal(value.item() if isinstance(value, np.generic) else value, dtype, device)
+        return literal(number, dtype, device)
     except (OverflowError, ValueError):
         raise ArgumentError(f"{name}: {value} does not fit in {dtype}; use a wider dtype") from None
 
@@ -105,8 +106,22 @@ def as_integer(name: str, what: str, value: Any) -> int:
         raise DTypeError(f"{name}: {what} must be an integer, not {value!r}") from None
 
 
+def as_real(name: str, value: Any) -> Any:
+    """A Python number. A tensor is read, unless that would drop its gradient."""
+    if isinstance(value, Tensor) and value.requires_grad:
+        raise DTypeError(f"{name}: a number that needs a gradient would lose it here; compute with it afterwards")
+    number = value.item() if isinstance(value, Tensor | np.generic) else value
+    if not isinstance(number, int | float):
+        raise DTypeError(f"{name}: expected a number, not {type(value).__name__}")
+    return number
+
+
+def is_several(values: object) -> bool:
+    return isinstance(values, Sequence) or (isinstance(values, np.ndarray) and values.ndim > 0)
+
+
 def as_integers(name: str, what: str, values: int | Sequence[int]) -> tuple[int, ...]:
-    each = values if isinstance(values, Sequence) else (values,)
+    each: Any = values if is_several(values) else (values,)
     return tuple([as_integer(name, what, value) for value in each])
 
 

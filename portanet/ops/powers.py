@@ -4,7 +4,7 @@ import math
 
 from portanet.core.dispatch import Op
 from portanet.core.tensor import Operand, Tensor
-from portanet.ops.arithmetic import maximum, minimum
+from portanet.ops.arithmetic import maximum
 from portanet.ops.bits import shifted_right
 from portanet.ops.logic import where
 from portanet.ops.operation import operation
@@ -138,7 +138,8 @@ def _logaddexp(x: Tensor, y: Tensor) -> Tensor:
 @Op
 def _share_of_sum(grad: Tensor, own: Tensor, other: Tensor) -> Tensor:
     lead = _lead(own, other)
-    return grad * (_exp(minimum(lead, 0)) / (1 + _exp(-abs(lead))))
+    small = _exp(where(lead < 0, lead, -lead))  # unlike abs, each branch is smooth through a tie
+    return grad * (where(lead < 0, small, 1) / (1 + small))
 
 
 _logaddexp.derivatives(x=lambda grad, x, y: _share_of_sum(grad, x, y), y=lambda grad, x, y: _share_of_sum(grad, y, x))

@@ -8,6 +8,7 @@ from portanet.compiler.nodes import Node
 from portanet.core.dispatch import Like, Primitive, View
 from portanet.core.tensor import Tensor
 from portanet.core.transfer import literal
+from portanet.core.values import Traced
 from portanet.dtypes import DType, int64
 from portanet.engines.device import Device
 from portanet.engines.specs import Reduction
@@ -28,6 +29,13 @@ _cast.derivatives(x=lambda grad, like: cast(grad, like.dtype))
 
 def cast(x: Tensor, dtype: DType) -> Tensor:
     return x if x.dtype is dtype else _cast(x, dtype=dtype)
+
+
+def rounded(x: Tensor) -> Tensor:
+    """Under jit, a half-precision value that was just computed may still be `float32`. This one is not."""
+    value = x._live()._value
+    is_wider = isinstance(value, Traced) and value.node.base.is_computed and x.dtype.arithmetic is not x.dtype
+    return _cast(x, dtype=x.dtype) if is_wider else x
 
 
 @View

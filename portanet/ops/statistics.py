@@ -5,9 +5,9 @@ import math
 from portanet.core.dispatch import Op
 from portanet.core.tensor import Axes, Tensor
 from portanet.dtypes import DType, bool_, float32, int64
-from portanet.errors import ArgumentError
 from portanet.ops.floats import isfinite
 from portanet.ops.logic import where
+from portanet.ops.operands import as_real
 from portanet.ops.operation import operation
 from portanet.ops.powers import exp, log, sqrt, square
 from portanet.ops.primitives import cast, spread, total
@@ -61,13 +61,13 @@ def _spread(x: Tensor, *, axes: tuple[int, ...], correction: float, is_root: boo
 @operation()
 def var(x: Tensor, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False) -> Tensor:
     """Σ (x − mean)² / (n − correction), which is NaN unless n > correction. Integers and bools give `float32`."""
-    return reduction("var", _spread, x, axis, keepdims, correction=float(correction), is_root=False)
+    return reduction("var", _spread, x, axis, keepdims, correction=as_real("var", correction), is_root=False)
 
 
 @operation()
 def std(x: Tensor, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False) -> Tensor:
     """√var(x). Where that is 0, so is the derivative."""
-    return reduction("std", _spread, x, axis, keepdims, correction=float(correction), is_root=True)
+    return reduction("std", _spread, x, axis, keepdims, correction=as_real("std", correction), is_root=True)
 
 
 @Op
@@ -102,6 +102,4 @@ def _norm(x: Tensor, *, axes: tuple[int, ...], order: float) -> Tensor:
 @operation()
 def vector_norm(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False, ord: float = 2) -> Tensor:
     """(Σ |x|^ord)^(1/ord). For ±∞ it is the largest or smallest |x|, and for 0 the count of non-zeros."""
-    if not isinstance(ord, int | float) or math.isnan(ord):
-        raise ArgumentError(f"vector_norm: ord is {ord!r}, and must be a number")
-    return reduction("vector_norm", _norm, x, axis, keepdims, order=float(ord))
+    return reduction("vector_norm", _norm, x, axis, keepdims, order=as_real("vector_norm", ord))

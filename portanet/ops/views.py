@@ -7,7 +7,16 @@ from math import prod
 from portanet.core.tensor import Axes, Tensor
 from portanet.errors import ArgumentError, ShapeError
 from portanet.ops import primitives
-from portanet.ops.operands import as_axes, as_axis, as_integer, as_integers, as_shape, as_tensor, common_shape
+from portanet.ops.operands import (
+    as_axes,
+    as_axis,
+    as_integer,
+    as_integers,
+    as_shape,
+    as_tensor,
+    common_shape,
+    is_several,
+)
 from portanet.ops.operation import operation
 
 
@@ -158,7 +167,7 @@ def split(x: Tensor, sections_or_indices: int | Sequence[int], /, axis: int = 0)
     x = as_tensor("split", x)
     axis = as_axis("split", axis, x.ndim)
     cuts, length = as_integers("split", "a count or an index", sections_or_indices), x.shape[axis]
-    if not isinstance(sections_or_indices, Sequence):
+    if not is_several(sections_or_indices):
         (count,) = cuts
         if count <= 0 or length % count:
             raise ShapeError(f"split: {length} elements do not make {count} equal pieces; list the indices to cut at")

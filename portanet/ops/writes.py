@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 from typing import TypeVar
 
 from portanet.core.dispatch import Op, needs_gradient
-from portanet.core.lost_writes import warn_if_unread
+from portanet.core.lost_writes import TEMPORARY, warn_if_unread
 from portanet.core.symbol import Symbol
 from portanet.core.tape import collects_gradient
 from portanet.core.tensor import Operand, Tensor
@@ -36,8 +36,8 @@ def overwrite(target: Tensor, op: Op, *operands: Tensor, may_skip: bool = True, 
     else:
         result = op(live, *operands, **params)
         live._value, live._origin = share(result._value), result._origin
-    if hasattr(live, "_taken_from") and not is_trained:
-        live._value = warn_if_unread(live._value, live._taken_from)
+    if not is_trained:
+        live._value = warn_if_unread(live._value, getattr(live, "_taken_from", TEMPORARY))
 
 
 @Op

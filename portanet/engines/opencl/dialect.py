@@ -118,7 +118,12 @@ class OpenCLDialect(Dialect):
         return f"select({otherwise}, {chosen}, {self.convert(condition, int32, mask)})"
 
     def call(self, function: str, dtype: DType, *args: str) -> str:
-        return f"{function}({', '.join(args)})"
+        whole = f"{function}({', '.join(args)})"
+        if function not in ("sin", "cos", "tan") or self.lanes == 1 or dtype is not float32:
+            return whole
+        # One huge angle in a vector makes PoCL reduce all its lanes in a way that spoils the small ones.
+        each = ", ".join(f"{function}({self.lane(args[0], lane, dtype)})" for lane in range(self.lanes))
+        return f"all(fabs({args[0]}) < 0x1p23f) ? {whole} : ({self.type(dtype)})({each})"
 
     def report_fault(self, fault_word: str, code: str, value: str) -> str:
         return f"report_fault({fault_word}, {code}, {value});"
