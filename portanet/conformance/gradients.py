@@ -124,8 +124,6 @@ def check_gradients_together(cases: Sequence[tuple[str, Call]], mode: Mode, orde
 
 
 def _check(objectives: Sequence[Objective], mode: Mode) -> None:
-    objectives = [each for each in objectives if each.varied and each.weights]
-
     def program(*tensors: Any) -> list[list[Any]]:
         remaining = iter(tensors)
         return [
@@ -135,11 +133,10 @@ def _check(objectives: Sequence[Objective], mode: Mode) -> None:
             for each in objectives
         ]
 
-    if objectives:
-        results = iter(run(mode, program, [x for each in objectives for x in (*each.call.inputs(), *each.constants)]))
-        for each in objectives:
-            title = f"the {mode} derivative of order {each.order} of {each.record.name} is wrong"
-            each.check(title, [next(results).values for _ in each.varied])
+    results = iter(run(mode, program, [x for each in objectives for x in (*each.call.inputs(), *each.constants)]))
+    for each in objectives:
+        title = f"the {mode} derivative of order {each.order} of {each.record.name} is wrong"
+        each.check(title, [next(results).values for _ in each.varied])
 
 
 def _inner_product(left: Sequence[Any], right: Sequence[Any]) -> Any:

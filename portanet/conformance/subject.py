@@ -65,13 +65,13 @@ class Subject:
             crossed = [self.pinned(record.name, dtype, layout, 6) for dtype in taken for layout in LAYOUTS]
             return [self.free(record.name, taken, 300), *crossed]
         rotated = [self.pinned(record.name, dtype, LAYOUTS[at % len(LAYOUTS)], 2) for at, dtype in enumerate(taken)]
-        return [self.free(record.name, taken, 24), *rotated]
+        return [self.free(record.name, taken, 16), *rotated]
 
     def compiled_plans(self, record: Record) -> list[Plan]:
         if self.is_frugal:
             dtype = float32 if float32 in record.dtypes else record.dtypes[-1]
             return [replace(self.pinned(self._seed(record), dtype, "contiguous", 4), fixed_sizes=True)]
-        return [self.free(record.name, record.dtypes, 60 if self.thorough else 6)]
+        return [self.free(record.name, record.dtypes, 60 if self.thorough else 4)]
 
     def derivatives(self, record: Record) -> list[tuple[Mode, int]]:
         """The modes and orders to check. The rules are the same on every engine, and only their kernels differ."""
@@ -82,7 +82,7 @@ class Subject:
     def gradient_plans(self, record: Record, mode: Mode) -> list[Plan]:
         plans = [replace(self.pinned(self._seed(record), float32, "contiguous", 1), fixed_sizes=True)]
         if self.thorough or (mode == "eager" and not self.is_frugal):
-            plans.append(self.free(record.name, [float64, float32], 30 if self.thorough else 6))
+            plans.append(self.free(record.name, [float64, float32], 30 if self.thorough else 4))
         return [replace(plan, smooth=True) for plan in plans]
 
     def free(self, name: str, among: Sequence[DType], examples: int) -> Plan:

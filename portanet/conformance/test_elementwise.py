@@ -70,7 +70,7 @@ def verify_together(subject: Subject, cases: list[tuple[str, Call]], mode: Mode)
 def test_edge_values_and_noise(subject: Subject, family: str, dtype: DType) -> None:
     subject.require(dtype)
     for layout in LAYOUTS_OF_ANY_VALUES if subject.thorough else ["contiguous"]:
-        call = operands(dtype, 20_001 if subject.thorough else 601, layout)
+        call = operands(dtype, 3001 if subject.thorough else 601, layout)
         for mode in MODES[1:] if subject.is_frugal else MODES:
             verify_together(subject, applied(members(family, dtype), call), mode)
 

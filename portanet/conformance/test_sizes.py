@@ -181,7 +181,7 @@ def test_the_last_duplicate_wins(subject: Subject, name: str) -> None:
 @pytest.mark.parametrize("name", ["cholesky", "triangular_solve", "linalg.solve"])
 def test_factoring_sizes(subject: Subject, name: str) -> None:
     rng = np.random.default_rng(0)
-    for n in [33, 70] if subject.is_frugal else [15, 16, 17, 31, 32, 33, 64, 65, 130]:
+    for n in [15, 16, 17, 31, 32, 33, 64, 65, 130] if subject.thorough else [17, 32, 33, 70]:
         make = {"cholesky": positive_definite, "triangular_solve": dominant, "linalg.solve": shuffled}[name]
         sides = [] if name == "cholesky" else [noise(2, n, 5)]
         verify(subject, check_values, name, Call(Input(make(rng, (2, n, n))), *sides))

@@ -1,5 +1,7 @@
 """Comparisons, tests of floats, logic and `where`."""
 
+from functools import partial
+
 import numpy as np
 
 from portanet.conformance.calls import Call, ones
@@ -7,6 +9,8 @@ from portanet.conformance.drawing import Draw
 from portanet.conformance.record import Record
 from portanet.conformance.records.elementwise import binary, unary
 from portanet.conformance.values import MODERATE
+
+_of_one, _of_two = partial(unary, differentiable=False), partial(binary, differentiable=False)
 
 
 def _chosen(d: Draw) -> Call:
@@ -22,21 +26,28 @@ def _compared(d: Draw) -> Call:
 
 
 RECORDS = [
-    binary("equal", np.equal),
-    binary("not_equal", np.not_equal),
-    binary("less", np.less),
-    binary("less_equal", np.less_equal),
-    binary("greater", np.greater),
-    binary("greater_equal", np.greater_equal),
-    binary("logical_and", np.logical_and),
-    binary("logical_or", np.logical_or),
-    binary("logical_xor", np.logical_xor),
-    unary("logical_not", np.logical_not),
-    unary("isnan", np.isnan),
-    unary("isinf", np.isinf),
-    unary("isfinite", np.isfinite),
-    unary("signbit", np.signbit, floating=True),
-    Record("isclose", np.isclose, _compared, floating=True, raises={ValueError: [Call(ones(2), ones(3))]}),
+    _of_two("equal", np.equal),
+    _of_two("not_equal", np.not_equal),
+    _of_two("less", np.less),
+    _of_two("less_equal", np.less_equal),
+    _of_two("greater", np.greater),
+    _of_two("greater_equal", np.greater_equal),
+    _of_two("logical_and", np.logical_and),
+    _of_two("logical_or", np.logical_or),
+    _of_two("logical_xor", np.logical_xor),
+    _of_one("logical_not", np.logical_not),
+    _of_one("isnan", np.isnan),
+    _of_one("isinf", np.isinf),
+    _of_one("isfinite", np.isfinite),
+    _of_one("signbit", np.signbit, floating=True),
+    Record(
+        "isclose",
+        np.isclose,
+        _compared,
+        floating=True,
+        differentiable=False,
+        raises={ValueError: [Call(ones(2), ones(3))]},
+    ),
     Record(
         "where",
         np.where,

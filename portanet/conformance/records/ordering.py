@@ -40,20 +40,24 @@ _unique = partial(
 
 RECORDS = [
     _sorting("sort", ordering.sort, _sorted, raises={ValueError: [_BAD_AXIS]}),
-    _sorting("argsort", ordering.argsort, _sorted, raises={ValueError: [_BAD_AXIS]}),
+    _sorting("argsort", ordering.argsort, _sorted, differentiable=False, raises={ValueError: [_BAD_AXIS]}),
     _sorting("topk", ordering.topk, _best, several=True, raises={ValueError: [Call(ones(3), 4), Call(ones(3), -1)]}),
     Record(
         "searchsorted",
         np.searchsorted,
         _located,
+        differentiable=False,
         raises={ValueError: [Call(ones(2, 2), ones(2)), Call(ones(2), ones(2), side="middle")]},
     ),
-    _sorting("isin", ordering.isin, lambda d: Call(d.tensor(), d.tensor(), **d.some(invert=True))),
+    _sorting(
+        "isin", ordering.isin, lambda d: Call(d.tensor(), d.tensor(), **d.some(invert=True)), differentiable=False
+    ),
     Record(
         "nonzero",
         np.nonzero,
         lambda d: Call(d.tensor(d.shape(range(1, 4)))),
         modes=("eager",),
+        differentiable=False,
         raises={ValueError: [Call(ones())]},
     ),
     _unique("unique_all", ordering.unique_all),

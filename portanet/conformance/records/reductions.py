@@ -74,13 +74,17 @@ RECORDS = [
         STATISTIC,
         floating=True,
     ),
-    _reduction("all", np.all, reduced),
-    _reduction("any", np.any, reduced),
-    _reduction("count_nonzero", statistics.count_nonzero, reduced),
+    _reduction("all", np.all, reduced, differentiable=False),
+    _reduction("any", np.any, reduced, differentiable=False),
+    _reduction("count_nonzero", statistics.count_nonzero, reduced, differentiable=False),
     Record("max", np.max, lambda d: reduced(d, least=1), CHOSEN, raises={ValueError: [*_BAD_AXES, _NOTHING_TO_CHOOSE]}),
     Record("min", np.min, lambda d: reduced(d, least=1), CHOSEN, raises={ValueError: [*_BAD_AXES, _NOTHING_TO_CHOOSE]}),
-    Record("argmax", np.argmax, _searched, raises={ValueError: [_BAD_AXES[0], _NOTHING_TO_CHOOSE]}),
-    Record("argmin", np.argmin, _searched, raises={ValueError: [_BAD_AXES[0], _NOTHING_TO_CHOOSE]}),
+    Record(
+        "argmax", np.argmax, _searched, differentiable=False, raises={ValueError: [_BAD_AXES[0], _NOTHING_TO_CHOOSE]}
+    ),
+    Record(
+        "argmin", np.argmin, _searched, differentiable=False, raises={ValueError: [_BAD_AXES[0], _NOTHING_TO_CHOOSE]}
+    ),
     Record(
         "cumulative_sum", statistics.cumulative_sum, lambda d: _scanned(d, TERMS), SUM, raises={ValueError: _NO_AXIS}
     ),
