@@ -113,3 +113,28 @@ def test_a_node_keeps_its_arguments_as_they_were():
         layers.append(pn.concat(layers) * scale)
     scale[:] = 5
     assert Executor([layers[-1]]).run({layers[0]: [2.0]})[0].tolist() == [2, 2]
+
+
+def test_a_custom_layer_is_followed_and_a_stale_parameter_is_refused():
+    class Layer(nn.Module):
+        def __init__(self):
+            self.weight = nn.Parameter(pn.asarray([[2.0, 1.0]]))
+
+        def forward(self, x):
+            return x @ self.weight.T / len(x)
+
+    layer, x = Layer(), var("x")
+    y = pn.jit(layer)(x)
+    assert [each.tolist() for each in Executor([y, gradient(y, layer.weight)]).run({x: [1.0, 3.0]})] == [
+        [2.5],
+        [[0.5, 1.5]],
+    ]
+    with pytest.raises(RuntimeError, match="already computed from a parameter"):
+        x @ layer.weight.T
+
+
+def test_a_gradient_at_one_of_several_results():
+    x = var("x")
+    top, halves = pn.topk(x, 1), pn.split(x, 2)
+    gradients = gradient(2 * top.values + 3 * halves[0], [top.values, halves[0]])
+    assert [each.tolist() for each in Executor(gradients).run({x: [1.0, 5.0]})] == [[2], [3]]

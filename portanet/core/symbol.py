@@ -1,14 +1,16 @@
 """A graph node: a call that waits for its variables to be fed."""
 
 import itertools
+import operator
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, NoReturn
 
 import numpy as np
 
 from portanet.core.scope import scope
+from portanet.core.tape import collects_gradient
 from portanet.core.tensor import Tensor
-from portanet.errors import TraceError
+from portanet.errors import GradientError, TraceError
 
 _INFIX = {
     "add": "+", "subtract": "-", "multiply": "*", "divide": "/", "floor_divide": "//", "remainder": "%", "pow": "**",
@@ -40,18 +42,25 @@ class Symbol(Tensor):
             {key: _frozen(each) for key, each in (kwargs or {}).items()},
         )
         self.name = name or getattr(function, "__name__", "")
+        self._parts: dict[int | str, Symbol] = {}
         self.serial = next(_serials)
         self.modes = {"slots": scope.slots, "layer": scope.layer, "recording": scope.recording}
 
     def __getattr__(self, name: str) -> Any:
         if name in _RESULT_FIELDS:
-            return Symbol(getattr, (self, name))
+            return self._part(name, getattr)
         if name in Tensor.__slots__ and name != "_taken_from":
             self._has_no_value()
         raise AttributeError(f"a graph node has no attribute {name!r}")
 
     def __getitem__(self, key: Any) -> Tensor:
-        return Symbol(lambda result, key: result[key], (self, key), name="getitem")  # the result may be a tuple
+        return self._part(key, operator.getitem) if type(key) is int else Symbol(operator.getitem, (self, key))
+
+    def _part(self, key: int | str, take: Callable[[Any, Any], Any]) -> "Symbol":
+        """One of several results. Asking twice gives one node, so that a gradient can be taken at it."""
+        if key not in self._parts:
+            self._parts[key] = Symbol(take, (self, key))
+        return self._parts[key]
 
     def _has_no_value(self) -> NoReturn:
         raise TraceError(
@@ -92,4 +101,9 @@ def _frozen(arg: Any) -> Any:
     """A copy of the lists and arrays in an argument, which the caller may change before the graph runs."""
     if type(arg) in (list, tuple):
         return type(arg)(map(_frozen, arg))
+    if isinstance(arg, Tensor) and type(arg) is not Symbol and arg._origin and not collects_gradient(arg._origin):
+        raise GradientError(
+            "a graph node was combined with a tensor that was already computed from a parameter, so the graph would "
+            "neither follow that parameter nor reach it; compute it inside a module, feed it as a variable, or detach it"
+        )
     return arg.copy() if isinstance(arg, np.ndarray) else arg

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import update_wrapper
 from typing import Any
 
+import numpy as np
+
 from portanet.core.autodiff import pull_back
 from portanet.core.dispatch import needs_gradient
 from portanet.core.scope import scope
@@ -139,7 +141,7 @@ def _checked(name: str, result: Any) -> tuple[Tensor, Any]:
     for other in other_leaves(Tensor, result[1]):
         if leaves(Tensor, getattr(other, "__dict__", None)):
             raise GradientError(f"{name}: forward saved tensors inside a {type(other).__name__}; use a tuple or a dict")
-    return result[0]._live(), result[1]
+    return result[0]._live(), map_leaves(np.ndarray, np.copy, result[1])
 
 
 def _filled(template: Any, tensors: Sequence[Tensor]) -> Any:

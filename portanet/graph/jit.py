@@ -10,6 +10,7 @@ from portanet import settings
 from portanet.core.placement import current_choice
 from portanet.core.scope import scope
 from portanet.core.snapshot import snapshot
+from portanet.core.symbol import Symbol, holds_symbol
 from portanet.core.tensor import Tensor
 from portanet.errors import DTypeError, PortanetWarning
 from portanet.graph.recording import Recording
@@ -34,7 +35,8 @@ def jit(fn: Callable[P, R]) -> Callable[P, R]:
     recordings = _Recordings(fn)
 
     def compiled(*args: P.args, **kwargs: P.kwargs) -> R:
-        if scope.trace is not None or not settings.jit_enabled():
+        is_symbolic = Symbol.is_in_use and holds_symbol((*args, *kwargs.values()))
+        if scope.trace is not None or is_symbolic or not settings.jit_enabled():
             return fn(*args, **kwargs)
         return cast(R, recordings.call(args, kwargs))
 

@@ -15,6 +15,7 @@ from portanet.graph.transforms import derivatives, tracked
 from portanet.graph.trees import leaves, map_leaves
 from portanet.lru import LruCache
 from portanet.ops.creation import asarray
+from portanet.ops.primitives import copy
 
 
 def var(name: str) -> Tensor:
@@ -62,6 +63,7 @@ class Executor:
         feeds = feeds or {}
         fed = sorted(_nodes("run", feeds), key=id)
         values = [asarray(feeds[node], device=self._device).detach() for node in fed]
+        values = [value if value._value.layout.is_contiguous else copy(value) for value in values]
         key = tuple([(id(node), value.shape, value.dtype) for node, value in zip(fed, values, strict=True)])
         compiled = self._compiled.get(key) or self._compiled.put(key, jit(_Evaluation(self._fetches, fed)))
         with scope.set(device=self._device, recording=True, slots=None):
@@ -81,6 +83,8 @@ class _Evaluation:
         values: dict[int, Any] = {}
 
         def keep(node: Symbol, value: Any) -> None:
+            if id(node) in self._differentiated and not isinstance(value, Tensor):
+                raise DTypeError(f"gradient: {node} gives several tensors; take one of them, as node[0]")
             values[id(node)] = tracked(f"gradient, for {node}", value) if id(node) in self._differentiated else value
 
         for node, value in zip(self._fed, feeds, strict=True):

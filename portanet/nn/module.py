@@ -10,6 +10,7 @@ from portanet.core.parameter import Parameter
 from portanet.core.placement import DeviceLike, as_device
 from portanet.core.precision import DEFAULT, Precision
 from portanet.core.scope import scope
+from portanet.core.symbol import Symbol, holds_symbol
 from portanet.core.tensor import Tensor
 from portanet.core.trace import forbid
 from portanet.core.values import share
@@ -49,6 +50,8 @@ class Module(Watched):
     forward: Callable[..., Any] = _no_forward
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if Symbol.is_in_use and holds_symbol((*args, *kwargs.values())):  # forward may ask for shapes, so it waits too
+            return Symbol(self, args, kwargs, name=type(self).__name__)
         if scope.precision is not None and scope.slots is None and scope.precision != self._precision:
             warnings.warn(
                 f"use_precision has no effect on calling {type(self).__name__}, which keeps the precision that it was "
