@@ -25,7 +25,7 @@ TEMPORARY = (
     "a transpose, a reshape or a detach() is a new tensor, so the one that it came from did not change; "
     "write to that one, under pn.no_grad() if it is a parameter"
 )
-_PACKAGE = str(Path(__file__).parents[1])
+_LIBRARY = tuple([str(Path(__file__).parents[1] / layer) for layer in ("core", "ops", "graph", "nn", "optim")])
 
 
 class _Alarm:
@@ -46,7 +46,7 @@ class _Alarm:
 
 def _users_line() -> tuple[str, int]:
     frame = sys._getframe()
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_LIBRARY):
         frame = frame.f_back
     return frame.f_code.co_filename, frame.f_lineno
 

@@ -15,6 +15,7 @@ from portanet.ops.primitives import cast, copy
 
 def backward(x: Tensor, cotangent: Tensor | None, *, retain_graph: bool) -> None:
     origin = x._live()._origin
+    share(x._live()._value)  # this counts as reading whatever was written to x
     if origin is None:
         raise GradientError(
             "backward: this tensor depends on none that needs a gradient; "

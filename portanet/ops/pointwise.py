@@ -1,6 +1,6 @@
 """What every element-wise op shares: promotion and broadcasting, fused with the op itself."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from portanet.compiler import nodes
 from portanet.core.dispatch import Op, Primitive
@@ -19,6 +19,11 @@ FLOATS = ("float",)
 def scalar_op(primitive: str, result: DType | None = None) -> Primitive:
     """One of the engines' scalar primitives, on operands of one shape."""
     return Primitive(lambda *operands: nodes.apply(primitive, result or operands[-1].dtype, *operands), primitive)
+
+
+def formula(body: Callable[..., Tensor]) -> Op:
+    """An op of several steps. For half precision they are all in `float32`, and only the result is rounded."""
+    return Op(lambda *operands: cast(body(*[cast(x, x.dtype.arithmetic) for x in operands]), operands[0].dtype))
 
 
 def elementwise(name: str, op: Op, kinds: Sequence[str], *operands: Operand) -> Tensor:

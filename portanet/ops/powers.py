@@ -8,7 +8,7 @@ from portanet.ops.arithmetic import maximum
 from portanet.ops.bits import shifted_right
 from portanet.ops.logic import where
 from portanet.ops.operation import operation
-from portanet.ops.pointwise import FLOATS, NUMBERS, elementwise, scalar_op
+from portanet.ops.pointwise import FLOATS, NUMBERS, elementwise, formula, scalar_op
 from portanet.ops.primitives import zero
 
 _sqrt = scalar_op("sqrt").derivatives(x=lambda grad, out: grad / (2 * out))
@@ -19,7 +19,7 @@ _log1p = scalar_op("log1p").derivatives(x=lambda grad, x: grad / (1 + x))
 _log2 = scalar_op("log2").derivatives(x=lambda grad, x: grad / (x * math.log(2)))
 _log10 = scalar_op("log10").derivatives(x=lambda grad, x: grad / (x * math.log(10)))
 _cbrt = scalar_op("cbrt").derivatives(x=lambda grad, out: grad / (3 * out * out))
-_rsqrt = Op(lambda x: 1 / _sqrt(x)).derivatives(x=lambda grad, x, out: grad * (-0.5 * out / x))
+_rsqrt = formula(lambda x: 1 / _sqrt(x)).derivatives(x=lambda grad, x, out: grad * (-0.5 * out / x))
 _erf = scalar_op("erf").derivatives(x=lambda grad, x: grad * (2 / math.sqrt(math.pi)) * _exp(-x * x))
 _hypot = scalar_op("hypot").derivatives(
     x=lambda grad, x, out: grad * (x / where(out == 0, 1, out)),
@@ -31,7 +31,7 @@ _float_pow = scalar_op("pow").derivatives(
     y=lambda grad, x, y, out: grad * out * _log(where((x == 0) & (y >= 0), 1, x)),
 )
 _square = Op(lambda x: x * x, "square").derivatives(x=lambda grad, x: grad * (2 * x))
-_cube = Op(lambda x: x * x * x, "cube").derivatives(x=lambda grad, x: grad * (3 * _square(x)))
+_cube = formula(lambda x: x * x * x).derivatives(x=lambda grad, x: grad * (3 * _square(x)))
 
 
 @Op
@@ -130,7 +130,7 @@ def _lead(x: Tensor, y: Tensor) -> Tensor:
     return where((x == y) & (abs(x) == math.inf), 0, x - y)
 
 
-@Op
+@formula
 def _logaddexp(x: Tensor, y: Tensor) -> Tensor:
     return maximum(x, y) + _log1p(_exp(-abs(_lead(x, y))))
 

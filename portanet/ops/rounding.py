@@ -7,7 +7,7 @@ from portanet.core.tensor import Operand, Tensor
 from portanet.ops.floats import copysign, isfinite
 from portanet.ops.logic import where
 from portanet.ops.operation import operation
-from portanet.ops.pointwise import ANY, NUMBERS, elementwise, scalar_op
+from portanet.ops.pointwise import ANY, NUMBERS, elementwise, formula, scalar_op
 from portanet.ops.primitives import zero
 
 _down, _to_even, _fmod = scalar_op("floor"), scalar_op("rint"), scalar_op("fmod")
@@ -74,8 +74,8 @@ def _divide(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     return _divide_floats(x, y) if x.dtype.is_float else _divide_integers(x, y)
 
 
-_floor_divide = Op(lambda x, y: _divide(x, y)[0]).derivatives(x=lambda grad: zero(grad), y=lambda grad: zero(grad))
-_remainder = Op(lambda x, y: _divide(x, y)[1]).derivatives(
+_floor_divide = formula(lambda x, y: _divide(x, y)[0]).derivatives(x=lambda grad: zero(grad), y=lambda grad: zero(grad))
+_remainder = formula(lambda x, y: _divide(x, y)[1]).derivatives(
     x=lambda grad: grad, y=lambda grad, x, y: -grad * _floor_divide(x, y)
 )
 

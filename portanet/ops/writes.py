@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from portanet.core.dispatch import Op, needs_gradient
 from portanet.core.lost_writes import TEMPORARY, warn_if_unread
+from portanet.core.scope import scope
 from portanet.core.symbol import Symbol
 from portanet.core.tape import collects_gradient
 from portanet.core.tensor import Operand, Tensor
@@ -36,7 +37,8 @@ def overwrite(target: Tensor, op: Op, *operands: Tensor, may_skip: bool = True, 
     else:
         result = op(live, *operands, **params)
         live._value, live._origin = share(result._value), result._origin
-    if not is_trained:
+    is_from_outside = scope.trace is not None and scope.trace.probe_behind(live) is not None
+    if not (is_trained or is_from_outside):
         live._value = warn_if_unread(live._value, getattr(live, "_taken_from", TEMPORARY))
 
 
