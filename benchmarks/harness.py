@@ -19,9 +19,9 @@ import portanet as pn
 # Makes a workload, and checks its result. Calling the workload does the work once and waits for it.
 Setup = Callable[[], Callable[[], Any]]
 
-ROUNDS = 21
-SECONDS_A_ROUND = 0.3
-PAUSE = 0.3  # long enough for the last rival's threads to fall asleep
+ROUNDS = 41
+SECONDS_A_ROUND = 0.15
+PAUSE = 0.2  # long enough for the last rival's threads to fall asleep
 
 
 def opencl_devices() -> dict[str, str]:
@@ -58,14 +58,18 @@ def race(rivals: Mapping[str, Setup]) -> dict[str, list[float]]:
 
 
 def report(title: str, rounds: Mapping[str, list[float]], operations: float | None = None) -> None:
-    """Print medians, their spread over the rounds, and speed as a multiple of the first rival's."""
-    table = Table("", "ms", "spread", *(["GFLOP/s"] if operations else []), "speed", title=title)
-    baseline = statistics.median(next(iter(rounds.values())))
+    """Print medians, their quartiles over the rounds, and speed as a multiple of the first rival's.
+
+    The speed is the median of each round's own ratio, since a shared machine drifts more than the rivals differ.
+    """
+    table = Table("", "ms", "quartiles", *(["GFLOP/s"] if operations else []), "speed", title=title)
+    baseline = next(iter(rounds.values()))
     for name, times in rounds.items():
-        median = statistics.median(times)
+        low, median, high = statistics.quantiles(times)
+        speed = statistics.median(theirs / ours for theirs, ours in zip(baseline, times, strict=True))
         rate = [f"{operations / median / 1e9:.0f}"] if operations else []
-        spread = f"{1e3 * min(times):.2f}–{1e3 * max(times):.2f}"
-        table.add_row(name, f"{1e3 * median:.2f}", spread, *rate, f"{baseline / median:.2f}×")
+        spread = f"{1e3 * low:.2f}–{1e3 * high:.2f}"
+        table.add_row(name, f"{1e3 * median:.2f}", spread, *rate, f"{speed:.2f}×")
     Console(width=120).print(table)
 
 

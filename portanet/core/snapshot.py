@@ -1,14 +1,15 @@
 """Freezes Python values, so that a guard can tell later whether they have changed."""
 
 import dataclasses
-from collections.abc import Callable, Hashable
-from operator import is_
+from collections.abc import Callable, Hashable, Iterable
+from operator import call, is_
 from typing import Any
 
 import numpy as np
 
 from portanet.core.tensor import Tensor
 
+_MUTABLE = object()
 _PLAIN = frozenset({type(None), bool, int, str, bytes})
 
 
@@ -72,11 +73,37 @@ class Guard:
 
     def _remember(self, value: Any) -> None:
         """Every replay asks every guard, and nearly always finds the very same objects, which needs no snapshot."""
-        self._value = value if _is_immutable(value) else object()
+        self._value = value if _is_immutable(value) else _MUTABLE
         self._items = list(value) if type(value) is list and all(map(_is_immutable, value)) else None
+
+
+class Guards:
+    """A recording's guards. Most are attributes that still hold the same object, and those are checked in one sweep."""
+
+    def __init__(self, guards: Iterable[Guard]) -> None:
+        self._all = list(guards)
+        self._sort()
+
+    def first_broken(self) -> str | None:
+        reads, values, others = self._sweep
+        is_swept = all(map(is_, map(call, reads), values))
+        for guard in others if is_swept else self._all:
+            if not guard.holds():
+                return guard.label
+        if not is_swept:
+            self._sort()
+        return None
+
+    def _sort(self) -> None:
+        fixed = [guard for guard in self._all if guard._value is not _MUTABLE]
+        others = [guard for guard in self._all if guard._value is _MUTABLE]
+        self._sweep = [guard._read for guard in fixed], [guard._value for guard in fixed], others
 
 
 def _is_immutable(value: Any) -> bool:
     if isinstance(value, tuple):
         return all(map(_is_immutable, value))
-    return not isinstance(value, list | dict | set) and not dataclasses.is_dataclass(type(value))
+    if dataclasses.is_dataclass(kind := type(value)):
+        parts = tuple([getattr(value, field.name, None) for field in dataclasses.fields(kind)])
+        return bool(value.__dataclass_params__.frozen) and _is_immutable(parts)
+    return not isinstance(value, list | dict | set)

@@ -104,6 +104,6 @@ def _frozen(arg: Any) -> Any:
     if isinstance(arg, Tensor) and type(arg) is not Symbol and arg._origin and not collects_gradient(arg._origin):
         raise GradientError(
             "a graph node was combined with a tensor that was already computed from a parameter, so the graph would "
-            "neither follow that parameter nor reach it; compute it inside a module, feed it as a variable, or detach it"
+            "neither follow that parameter nor reach it; compute it in a module, feed it to a variable, or detach it"
         )
     return arg.copy() if isinstance(arg, np.ndarray) else arg

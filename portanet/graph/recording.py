@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from portanet.core.scope import scope
-from portanet.core.snapshot import snapshot
+from portanet.core.snapshot import Guards, snapshot
 from portanet.core.tape import Leaf, Origin
 from portanet.core.tensor import Tensor
 from portanet.core.trace import Locator, Trace, describe
@@ -74,7 +74,7 @@ class Recording:
         return cls(trace, result), trace.release()
 
     def __init__(self, trace: Trace, result: Any) -> None:
-        self._probes, self._guards = trace.probes, list(trace.guards.values())
+        self._probes, self._guards = trace.probes, Guards(trace.guards.values())
         self._operands = trace.operands
         self._inputs = list(trace.shadows)
         made: dict[int, tuple[int, Tensor]] = {}
@@ -135,7 +135,7 @@ class Recording:
             found.append(probe.locate(arguments, found))
             if describe(found[number], seen, number) != probe.expected:
                 return probe.label
-        return next((guard.label for guard in self._guards if not guard.holds()), None)
+        return self._guards.first_broken()
 
     def replay(self, found: list[Any], compile_backward: Compiler) -> Any:
         for owner, name, _ in self._cells:

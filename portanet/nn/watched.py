@@ -1,5 +1,6 @@
 """Makes an object's attributes state cells, which jit follows."""
 
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 from portanet.core.scope import scope
@@ -32,7 +33,7 @@ class Watched:
                 attributes = vars(self)
                 if name in attributes["_buffers"]:
                     return trace.read(self, name)
-                trace.watch((id(self), name), lambda: attributes.get(name, _ABSENT), f"{type(self).__name__}.{name}")
+                trace.watch((id(self), name), partial(attributes.get, name, _ABSENT), f"{type(self).__name__}.{name}")
             return object.__getattribute__(self, name)
 
     def __setattr__(self, name: str, value: Any) -> None:

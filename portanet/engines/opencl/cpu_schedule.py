@@ -119,6 +119,7 @@ class CpuSchedule(Schedule):
                 TILE_VECTORS=tile_vectors,
                 MOST_DEPTH=most_depth,
                 SCRATCH=scratch,
+                A_IN_PLACE=product.a_is_plain,
                 A_RUNS_DEEP=product.a_runs_deep,
                 B_RUNS_DEEP=product.b_runs_deep,
             ),

@@ -6,6 +6,7 @@ from portanet.engines.scalar import Load, Operand, Store
 from portanet.engines.specs import MatmulSpec
 
 _ROWS, _COLUMNS = -2, -1
+_PAGE = 4096
 
 
 class StridedProduct:
@@ -28,6 +29,9 @@ class StridedProduct:
         self._unravel_batch, self._batch_coordinates = unravel(writer, "batch", self.batch, "batch")
         self._a_axis, self._b_axis = _fast_axis(spec.a), _fast_axis(spec.b)
         self.a_runs_deep = self._a_axis == _COLUMNS
+        # Packing such rows would only copy them, unless they lie whole pages apart and so compete for one cache set.
+        row_bytes, is_dense = spec.a.strides[_ROWS] * spec.a.dtype.itemsize, spec.a.strides[_COLUMNS] == 1
+        self.a_is_plain = is_dense and spec.a.dtype is self.sum_dtype and row_bytes % _PAGE != 0
         self.b_runs_deep = self._b_axis == _ROWS
 
     def load_a(self, lanes: int = 1) -> str:

@@ -75,8 +75,8 @@ for (index_t front = 0; front < depth; front += $block_depth) {
             *PANEL(k, c) = B(front + k, min(left + c, columns - 1));
 
     for (int r = 0; r < height; r += TILE_ROWS) {
-        // Pack A, keeping its fast axis fast.
-        int packed = 0;
+        // Pack A, keeping its fast axis fast. Plain rows are read where they lie, so that waiting for them overlaps.
+        int packed = A_IN_PLACE ? slab : 0;
         if (A_RUNS_DEEP) {
             for (; packed + LANES <= slab; packed += LANES) {
                 #pragma unroll
@@ -116,7 +116,8 @@ for (index_t front = 0; front < depth; front += $block_depth) {
                 for (int j = 0; j < TILE_VECTORS; j++) b[j] = vload$n(j, panel + k * TILE_COLUMNS);
                 #pragma unroll
                 for (int i = 0; i < TILE_ROWS; i++) {
-                    const vector a = (vector)a_tile[i * A_ROW_STEP + k * A_DEPTH_STEP];
+                    const vector a = (vector)(A_IN_PLACE ? A(min(top + r + i, rows - 1), front + k)
+                                                         : a_tile[i * A_ROW_STEP + k * A_DEPTH_STEP]);
                     #pragma unroll
                     for (int j = 0; j < TILE_VECTORS; j++) tile[i][j] = $multiply_add;
                 }
