@@ -65,9 +65,12 @@ def finish_kernel(
     ]
     definition = "\n".join(block("(\n    " + ",\n    ".join(parameters) + "\n)", [*preamble, "", *body]))
     name += "_" + hashlib.sha256(f"{group_size}{definition}".encode()).hexdigest()[:10]
+    attributes = f"reqd_work_group_size({group_size}, 1, 1)"
+    if group_size == 1:  # or Intel's compiler spends half its time vectorising across work-items that never come
+        attributes += ", vec_type_hint(float4)"
     return KernelSource(
         name=name,
-        text=f"__kernel __attribute__((reqd_work_group_size({group_size}, 1, 1)))\nvoid {name}{definition}\n",
+        text=f"__kernel __attribute__(({attributes}))\nvoid {name}{definition}\n",
         regions=tuple(writer.pointers),
         scalars=tuple(writer.scalars),
         sizes=tuple(writer.sizes.values()),
