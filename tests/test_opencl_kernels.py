@@ -85,7 +85,7 @@ def test_oclgrind_would_notice_a_missing_barrier(tmp_path):
     script = """
 import portanet as pn
 from portanet.engines.opencl import gpu_schedule, source
-gpu_schedule.template = lambda name: source.template(name).replace("barrier(CLK_LOCAL_MEM_FENCE);", "", 1)
+gpu_schedule.template = lambda name: "".join(source.template(name).rsplit("barrier(CLK_LOCAL_MEM_FENCE);", 1))
 x = pn.ones((20, 20), device="opencl:oclgrind")
 (x @ x).numpy()
 """

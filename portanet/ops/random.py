@@ -107,6 +107,22 @@ def _key(name: str, generator: Generator, dtype: DType, device: DeviceLike | Non
     return generator._next_key(as_device(device))
 
 
+def _floats(
+    name: str,
+    on_host: Callable[..., Tensor],
+    on_device: Op,
+    shape: int | Sequence[int],
+    dtype: DTypeLike | None,
+    device: DeviceLike | None,
+    generator: Generator | None,
+) -> Tensor:
+    lengths, chosen = as_shape(name, shape), as_dtype(dtype or float32)
+    if generator is None:
+        return on_host(name, 0.0, 1.0, lengths, chosen, device)
+    require(name, chosen, FLOATS)
+    return on_device(_key(name, generator, chosen, device), shape=lengths, dtype=chosen)
+
+
 @operation()
 def rand(
     shape: int | Sequence[int],
@@ -117,12 +133,7 @@ def rand(
     generator: Generator | None = None,
 ) -> Tensor:
     """Numbers drawn uniformly from [0, 1)."""
-    lengths, chosen = as_shape("rand", shape), as_dtype(dtype or float32)
-    if generator is None:
-        return with_gradient(uniform("rand", 0.0, 1.0, lengths, chosen, device), requires_grad)
-    require("rand", chosen, FLOATS)
-    drawn = counters.uniform(_key("rand", generator, chosen, device), shape=lengths, dtype=chosen)
-    return with_gradient(drawn, requires_grad)
+    return with_gradient(_floats("rand", uniform, counters.uniform, shape, dtype, device, generator), requires_grad)
 
 
 @operation()
@@ -135,12 +146,7 @@ def randn(
     generator: Generator | None = None,
 ) -> Tensor:
     """Numbers drawn from the normal distribution with mean 0 and variance 1."""
-    lengths, chosen = as_shape("randn", shape), as_dtype(dtype or float32)
-    if generator is None:
-        return with_gradient(normal("randn", 0.0, 1.0, lengths, chosen, device), requires_grad)
-    require("randn", chosen, FLOATS)
-    drawn = counters.normal(_key("randn", generator, chosen, device), shape=lengths, dtype=chosen)
-    return with_gradient(drawn, requires_grad)
+    return with_gradient(_floats("randn", normal, counters.normal, shape, dtype, device, generator), requires_grad)
 
 
 @operation()
