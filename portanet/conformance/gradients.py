@@ -89,7 +89,8 @@ class Objective:
                 sum(sign * step * each.values.astype(np.float64) for sign, each in zip(signs, parts, strict=True))
                 for parts in zip(*directions, strict=True)
             ]
-            total += prod(signs) * sum(float(each.sum()) for each in self._terms(shifts))
+            with np.errstate(invalid="ignore"):  # infinite results have no slope, which check() then sees
+                total += prod(signs) * sum(float(each.sum()) for each in self._terms(shifts))
         return total / (2 * step) ** len(directions)
 
     def _terms(self, shifts: Sequence[Any]) -> list[Array]:

@@ -57,3 +57,9 @@ def matmul(a: Array, b: Array) -> Any:
 
 def vecdot(a: Array, b: Array, axis: int = -1) -> Any:
     return np.einsum("...k,...k->...", np.moveaxis(a, axis, -1), np.moveaxis(b, axis, -1))
+
+
+def einsum(subscripts: str, *operands: Array) -> Any:
+    """A third operand multiplies the product of the first two, as documented: with infinities, the order shows."""
+    path: Any = ["einsum_path", (0, 1), (0, 1)] if len(operands) == 3 else False
+    return np.einsum(subscripts, *operands, optimize=path)

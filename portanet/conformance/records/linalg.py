@@ -1,5 +1,6 @@
 """Factorings, solvers, norms and diagonals. The matrices are well conditioned, so that tolerances can be tight."""
 
+from dataclasses import replace
 from functools import partial
 from math import inf, nan
 
@@ -9,7 +10,7 @@ from portanet.conformance.calls import Call, Input, ones
 from portanet.conformance.drawing import Draw
 from portanet.conformance.record import Record
 from portanet.conformance.records.reductions import reduced
-from portanet.conformance.tolerances import FACTORING, STATISTIC, SUM
+from portanet.conformance.tolerances import FACTORING, LOGARITHM, STATISTIC, SUM
 from portanet.conformance.values import FINITE, TERMS, Domain
 from portanet.errors import LinAlgError
 from portanet.layout import Shape
@@ -128,7 +129,10 @@ RECORDS = [
         "linalg.inv", np.linalg.inv, _invertible, raises={ValueError: [_NOT_SQUARE], LinAlgError: [Call(_SINGULAR)]}
     ),
     _solver("linalg.det", np.linalg.det, _invertible, raises={ValueError: [_NOT_SQUARE]}),
-    _solver("linalg.slogdet", np.linalg.slogdet, _invertible, several=True, raises={ValueError: [_NOT_SQUARE]}),
+    replace(
+        _solver("linalg.slogdet", np.linalg.slogdet, _invertible, several=True, raises={ValueError: [_NOT_SQUARE]}),
+        tolerance=LOGARITHM,
+    ),
     Record(
         "linalg.vector_norm",
         linalg.vector_norm,

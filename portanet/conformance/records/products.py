@@ -62,7 +62,7 @@ RECORDS = [
     Record("vecdot", linalg.vecdot, _dotted, SUM, dtypes=NUMBERS, raises={ValueError: [Call(ones(3), ones(1))]}),
     Record(
         "einsum",
-        np.einsum,
+        linalg.einsum,
         _summed,
         SUM,
         dtypes=NUMBERS,
