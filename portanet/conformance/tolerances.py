@@ -103,3 +103,8 @@ LOGARITHM = Tolerance(
     "8 ε of the result plus one, since a logarithm turns a relative error into an absolute one.",
     lambda seen: 8 * seen.epsilon * (np.abs(seen.result) + 1),
 )
+LOG_DETERMINANT = Tolerance(
+    "log-determinant",
+    "(8 + n) ε of the result plus one, since a logarithm makes the relative error of each of n pivots absolute.",
+    lambda seen: (8 + seen.operands[0].shape[-1]) * seen.epsilon * (np.abs(seen.result) + 1),
+)

@@ -1,6 +1,5 @@
 """Factorings, solvers, norms and diagonals. The matrices are well conditioned, so that tolerances can be tight."""
 
-from dataclasses import replace
 from functools import partial
 from math import inf, nan
 
@@ -10,7 +9,7 @@ from portanet.conformance.calls import Call, Input, ones
 from portanet.conformance.drawing import Draw
 from portanet.conformance.record import Record
 from portanet.conformance.records.reductions import reduced
-from portanet.conformance.tolerances import FACTORING, LOGARITHM, STATISTIC, SUM
+from portanet.conformance.tolerances import FACTORING, LOG_DETERMINANT, STATISTIC, SUM
 from portanet.conformance.values import FINITE, TERMS, Domain
 from portanet.errors import LinAlgError
 from portanet.layout import Shape
@@ -129,9 +128,13 @@ RECORDS = [
         "linalg.inv", np.linalg.inv, _invertible, raises={ValueError: [_NOT_SQUARE], LinAlgError: [Call(_SINGULAR)]}
     ),
     _solver("linalg.det", np.linalg.det, _invertible, raises={ValueError: [_NOT_SQUARE]}),
-    replace(
-        _solver("linalg.slogdet", np.linalg.slogdet, _invertible, several=True, raises={ValueError: [_NOT_SQUARE]}),
-        tolerance=LOGARITHM,
+    _solver(
+        "linalg.slogdet",
+        np.linalg.slogdet,
+        _invertible,
+        tolerance=LOG_DETERMINANT,
+        several=True,
+        raises={ValueError: [_NOT_SQUARE]},
     ),
     Record(
         "linalg.vector_norm",
