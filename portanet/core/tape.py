@@ -62,6 +62,11 @@ class Leaf(Entry):
         self.tensor = None if tensor is None else weakref.ref(tensor)
 
 
+def passing_on(origin: Origin | None) -> Entry:
+    """An entry that hands its cotangent to `origin` as it is: a place where a walk can stop."""
+    return Entry(lambda cotangents, saved, wanted: [cotangents[0]], [origin])
+
+
 def collects_gradient(origin: Origin | None) -> bool:
     return origin is not None and isinstance(origin.entry, Leaf) and origin.entry.tensor is not None
 

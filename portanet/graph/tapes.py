@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 from portanet.core.autodiff import pull_back
 from portanet.core.scope import scope
-from portanet.core.tape import Entry, Leaf, Origin, Saved, ancestry
+from portanet.core.tape import Entry, Leaf, Origin, Saved, ancestry, passing_on
 from portanet.core.tensor import Tensor
 from portanet.core.values import Literal, Traced, Value, share
 from portanet.ops.primitives import copy
@@ -98,7 +98,7 @@ class _Part:
         values = {pattern.node: each._value for pattern, each in zip(self.residuals, residuals, strict=True)}
         # Each source gets an entry of its own, so that the walk stops there even if one source came from another.
         rebuilt = {
-            leaf.entry: Entry(_passing_through, [parent])
+            leaf.entry: passing_on(parent)
             for leaf, parent in zip(self.leaves, parents or [None] * len(self.leaves), strict=True)
         }
 
@@ -121,7 +121,3 @@ class _Part:
         ]
         gradients = pull_back(seeds, [end for end, is_wanted in zip(ends, wanted, strict=True) if is_wanted])
         return [gradients.get(end) for end in ends]
-
-
-def _passing_through(cotangents: dict[int, Tensor], saved: list[Tensor], wanted: list[bool]) -> list[Tensor]:
-    return [cotangents[0]]

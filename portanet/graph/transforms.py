@@ -8,7 +8,7 @@ import numpy as np
 
 from portanet.core.autodiff import pull_back
 from portanet.core.scope import scope
-from portanet.core.tape import Entry, Leaf, Origin, ancestry
+from portanet.core.tape import Leaf, Origin, ancestry, passing_on
 from portanet.core.tensor import Tensor
 from portanet.core.transfer import literal
 from portanet.core.values import share
@@ -26,7 +26,7 @@ def tracked(name: str, x: Tensor) -> Tensor:
     if not x.dtype.is_float:
         raise DTypeError(f"{name}: there is no derivative with respect to {x.dtype}; pass floats, such as 2.0 for 2")
     live = x._live()
-    entry = Entry(lambda cotangents, saved, wanted: [cotangents[0]], [live._origin if scope.recording else None])
+    entry = passing_on(live._origin if scope.recording else None)
     return Tensor._of(share(live._value), Origin(entry))
 
 
