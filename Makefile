@@ -3,7 +3,7 @@
 
 PYTHON ?= python3
 
-.PHONY: train test
+.PHONY: train test test-long
 
 train:
 	@$(PYTHON) tools/prepare.py train
@@ -11,4 +11,8 @@ train:
 
 test:
 	@$(PYTHON) tools/prepare.py test
-	.venv/bin/python -m pytest -n auto $(ARGS)
+	.venv/bin/python -m pytest -n auto -m "not long" $(ARGS)
+
+test-long:
+	@$(PYTHON) tools/prepare.py test
+	.venv/bin/python -m pytest -n auto -m long $(ARGS)

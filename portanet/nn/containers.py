@@ -6,6 +6,8 @@ from typing import Any, Self, overload
 from portanet.errors import DTypeError, IndexingError
 from portanet.nn.module import Module
 
+__all__ = ["Sequential"]
+
 
 class Sequential(Module):
     """Calls its modules in turn, each on the last one's result.

@@ -5,19 +5,24 @@ from collections.abc import Sequence
 from portanet.conformance.record import Described, RandomRecord, Record
 from portanet.conformance.records import (
     arithmetic,
+    attention,
     bits,
     comparisons,
     conversions,
+    convolution,
     creation,
     functions,
     indexing,
     linalg,
+    losses,
     manipulation,
     networks,
+    norms,
     ordering,
     products,
     random,
     reductions,
+    ternary,
 )
 
 FAMILIES: dict[str, Sequence[Described]] = {
@@ -34,6 +39,11 @@ FAMILIES: dict[str, Sequence[Described]] = {
     "products": products.RECORDS,
     "linalg": linalg.RECORDS,
     "networks": networks.RECORDS,
+    "losses": losses.RECORDS,
+    "norms": norms.RECORDS,
+    "convolution": convolution.RECORDS,
+    "attention": attention.RECORDS,
+    "ternary": ternary.RECORDS,
     "random": random.RECORDS,
 }
 DESCRIBED = {record.name: record for records in FAMILIES.values() for record in records}

@@ -1,8 +1,19 @@
 """The layers' arithmetic as functions."""
 
-from portanet.nn.functional.activations import log_softmax, relu, softmax
-from portanet.nn.functional.linear_maps import linear
+# ruff: noqa: F403
+from portanet.nn.functional.activations import *
+from portanet.nn.functional.attention import *
+from portanet.nn.functional.convolution import *
+from portanet.nn.functional.dropout import *
+from portanet.nn.functional.embedding import *
+from portanet.nn.functional.linear_maps import *
+from portanet.nn.functional.losses import *
 from portanet.nn.functional.losses import Reduction as Reduction
-from portanet.nn.functional.losses import cross_entropy, mse_loss
+from portanet.nn.functional.norms import *
+from portanet.nn.functional.pooling import *
+from portanet.nn.functional.positions import *
+from portanet.nn.functional.ternary import *
+from portanet.nn.functional.upsampling import *
 
-__all__ = ["cross_entropy", "linear", "log_softmax", "mse_loss", "relu", "softmax"]
+if not __import__("typing").TYPE_CHECKING:
+    __all__ = sorted(name for name, each in globals().items() if getattr(each, "is_op", False))

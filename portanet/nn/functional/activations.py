@@ -14,6 +14,8 @@ from portanet.ops.powers import exp, log
 from portanet.ops.primitives import cast, spread, total
 from portanet.ops.reductions import largest
 
+__all__ = ["log_softmax", "relu", "softmax"]
+
 _where_positive = Op(lambda grad, out: where(out <= 0, 0, grad), "relu")
 _relu = Op(lambda x: maximum(x, 0), "relu").derivatives(x=lambda grad, out: _where_positive(grad, out))
 

@@ -7,6 +7,8 @@ from portanet.ops.operands import require, unify
 from portanet.ops.operation import operation
 from portanet.ops.pointwise import NUMBERS
 
+__all__ = ["linear"]
+
 
 @operation(compute="operands")
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

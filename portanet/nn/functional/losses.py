@@ -16,6 +16,8 @@ from portanet.ops.powers import exp, log, square
 from portanet.ops.primitives import cast, positions_along, reshape, spread, total
 from portanet.ops.reductions import largest
 
+__all__ = ["cross_entropy", "mse_loss"]
+
 Reduction: TypeAlias = Literal["mean", "sum", "none"]
 
 

@@ -1,0 +1,5 @@
+"""Attention."""
+
+from portanet.conformance.record import Described
+
+RECORDS: list[Described] = []

@@ -1,0 +1,5 @@
+"""Convolution and pooling."""
+
+from portanet.conformance.record import Described
+
+RECORDS: list[Described] = []

@@ -1,0 +1,5 @@
+"""The losses."""
+
+from portanet.conformance.record import Described
+
+RECORDS: list[Described] = []

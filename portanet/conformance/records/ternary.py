@@ -1,0 +1,5 @@
+"""Ternary weights."""
+
+from portanet.conformance.record import Described
+
+RECORDS: list[Described] = []

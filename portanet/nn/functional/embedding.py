@@ -1,0 +1,3 @@
+"""Looks up vectors."""
+
+__all__: list[str] = []

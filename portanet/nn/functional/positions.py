@@ -1,0 +1,3 @@
+"""Position encodings."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Affine maps with ternary weights."""
+
+__all__: list[str] = []

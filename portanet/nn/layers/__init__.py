@@ -1,0 +1,1 @@
+"""The layers. Each keeps its parameters and settings, and leaves the arithmetic to `functional`."""

@@ -1,0 +1,3 @@
+"""Dropout as a layer."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Tables of vectors."""
+
+__all__: list[str] = []

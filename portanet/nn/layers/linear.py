@@ -1,0 +1,40 @@
+"""Affine layers."""
+
+import math
+
+from portanet.core.parameter import Parameter
+from portanet.core.placement import DeviceLike
+from portanet.core.tensor import Tensor
+from portanet.nn import functional as F
+from portanet.nn import init
+from portanet.nn.module import Module
+from portanet.ops.creation import zeros
+
+__all__: list[str] = ["Linear"]
+
+
+class Linear(Module):
+    """y = x·Wᵀ + b, from (..., in_features) to (..., out_features).
+
+    W is (out_features, in_features). W and b start uniform in ±1/√in_features.
+    """
+
+    def __init__(
+        self, in_features: int, out_features: int, bias: bool = True, device: DeviceLike | None = None
+    ) -> None:
+        self.in_features, self.out_features = in_features, out_features
+        self.weight = Parameter(zeros((out_features, in_features), device=device))
+        self.bias = Parameter(zeros(out_features, device=device)) if bias else None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        init.kaiming_uniform_(self.weight, a=math.sqrt(5))
+        if self.bias is not None:
+            bound = 1 / math.sqrt(self.in_features) if self.in_features else 0
+            init.uniform_(self.bias, -bound, bound)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight, self.bias)
+
+    def extra_repr(self) -> str:
+        return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"

@@ -1,0 +1,3 @@
+"""Layers that only rearrange or resize."""
+
+__all__: list[str] = []

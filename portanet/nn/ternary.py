@@ -1,0 +1,3 @@
+"""Weights of −1, 0 and +1."""
+
+__all__: list[str] = []

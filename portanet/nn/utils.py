@@ -1,0 +1,3 @@
+"""Helpers for training loops."""
+
+__all__: list[str] = []
