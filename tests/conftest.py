@@ -35,6 +35,12 @@ def engine(request):
     yield from use(request.param)
 
 
+@pytest.fixture(params=["cpu", pytest.param(OPENCL, marks=pytest.mark.long)])
+def each_engine(request):
+    """As `engine`, for a test that compiles so many kernels that its OpenCL case is among the long ones."""
+    yield from use(request.param)
+
+
 @pytest.fixture
 def cpu():
     """For behaviour of the core that no engine can change, where compiling kernels would prove nothing."""
