@@ -44,6 +44,8 @@ _PRESETS = {
     "f32": DEFAULT,
     "mixed_f16": Precision(compute=float16),
     "mixed_bf16": Precision(compute=bfloat16),
+    "f16": Precision(param=float16, compute=float16),
+    "bf16": Precision(param=bfloat16, compute=bfloat16),
     "f64": Precision(param=float64, compute=float64, stable=float64, optimizer=float64),
 }
 
