@@ -1,22 +1,44 @@
 """Fills a tensor, as PyTorch's functions of the same names do and from the same random stream. Each returns it."""
 
 import math
-from typing import Literal, TypeVar
+from functools import partial
+from statistics import NormalDist
+from typing import Any, Literal, TypeAlias, TypeVar
+
+import numpy as np
 
 from portanet.core.autodiff import no_grad
+from portanet.core.mersenne import Array, MersenneTwister
 from portanet.core.tensor import Tensor
 from portanet.errors import ArgumentError, ShapeError
 from portanet.ops import random
 from portanet.ops.indexing import set_item
+from portanet.ops.operands import require
+from portanet.ops.pointwise import FLOATS
 
-__all__ = ["calculate_gain", "constant_", "kaiming_uniform_", "normal_", "ones_", "uniform_", "zeros_"]
+__all__ = [
+    "calculate_gain",
+    "constant_",
+    "kaiming_normal_",
+    "kaiming_uniform_",
+    "normal_",
+    "ones_",
+    "trunc_normal_",
+    "uniform_",
+    "xavier_normal_",
+    "xavier_uniform_",
+    "zeros_",
+]
 
 T = TypeVar("T", bound=Tensor)
+Fan: TypeAlias = Literal["fan_in", "fan_out"]
 
+_LEAST_ACCEPTED = 0.3  # if a smaller share of the bell lies within the bounds, PyTorch proposes uniform numbers
 _GAINS = {
     "linear": 1.0,
     "conv1d": 1.0,
     "conv2d": 1.0,
+    "conv_transpose2d": 1.0,
     "sigmoid": 1.0,
     "tanh": 5 / 3,
     "relu": math.sqrt(2),
@@ -45,19 +67,81 @@ def normal_(tensor: T, mean: float = 0.0, std: float = 1.0) -> T:
     return _fill(tensor, random.normal("normal_", mean, std, tensor.shape, tensor.dtype, tensor.device))
 
 
-def kaiming_uniform_(
-    tensor: T, a: float = 0, mode: Literal["fan_in", "fan_out"] = "fan_in", nonlinearity: str = "leaky_relu"
-) -> T:
-    """Uniform in ±gain·√(3 / fan), for a weight of shape (out, in, ...)."""
-    if tensor.ndim < 2:
-        raise ShapeError(f"kaiming_uniform_: the shape {tensor.shape} has no fan; a weight has two axes or more")
-    if mode not in ("fan_in", "fan_out"):
-        raise ArgumentError(f"kaiming_uniform_: {mode!r} is not a mode; use 'fan_in' or 'fan_out'")
-    if tensor.size == 0:
-        return tensor
-    fan = tensor.shape[mode == "fan_in"] * math.prod(tensor.shape[2:])
-    bound = math.sqrt(3.0) * (calculate_gain(nonlinearity, a) / math.sqrt(fan))
+def trunc_normal_(tensor: T, mean: float = 0.0, std: float = 1.0, a: float = -2.0, b: float = 2.0) -> T:
+    """Normal, but only in [a, b]. The bounds are values, not numbers of standard deviations."""
+    require("trunc_normal_", tensor.dtype, FLOATS)
+    if not (std > 0 and a <= b and math.isfinite(mean)):
+        raise ArgumentError(
+            f"trunc_normal_: cannot draw from [{a}, {b}] with mean={mean} and std={std}; "
+            "give a <= b, a finite mean and a positive std"
+        )
+    numbers = partial(_truncated_normals, mean=mean, std=std, low=a, high=b, dtype=tensor.dtype.numpy)
+    return _fill(tensor, random.draw("trunc_normal_", numbers, tensor.shape, tensor.dtype, tensor.device))
+
+
+def _truncated_normals(
+    stream: MersenneTwister, count: int, *, mean: float, std: float, low: float, high: float, dtype: np.dtype[Any]
+) -> Array:
+    """Rejection sampling. Every round draws for all the places, filled or not, which keeps the stream in step."""
+
+    def from_the_bell() -> tuple[Array, Array]:
+        proposed = stream.normal(count, mean, std, dtype)
+        return proposed, (proposed >= dtype.type(low)) & (proposed <= dtype.type(high))
+
+    def from_the_interval() -> tuple[Array, Array]:
+        proposed, chances = (stream.uniform(count, *bounds, dtype) for bounds in ((low, high), (0, 1)))
+        nearest = min(max(mean, low), high)
+        excess = (proposed.astype(np.float64) - mean) ** 2 - (nearest - mean) ** 2
+        return proposed, chances <= np.exp(-excess / (2 * std**2))
+
+    bell = NormalDist(mean, std)
+    propose = from_the_bell if bell.cdf(high) - bell.cdf(low) > _LEAST_ACCEPTED else from_the_interval
+    values, is_filled = propose()
+    while not is_filled.all():
+        proposed, is_accepted = propose()
+        values, is_filled = np.where(is_filled, values, proposed), is_filled | is_accepted
+    return values
+
+
+def xavier_uniform_(tensor: T, gain: float = 1.0) -> T:
+    """Uniform in ±gain·√(6 / (fan_in + fan_out)), for a weight of shape (out, in, ...)."""
+    bound = math.sqrt(3.0) * _xavier_std("xavier_uniform_", tensor, gain)
     return uniform_(tensor, -bound, bound)
+
+
+def xavier_normal_(tensor: T, gain: float = 1.0) -> T:
+    """Normal with a standard deviation of gain·√(2 / (fan_in + fan_out)), for a weight of shape (out, in, ...)."""
+    return normal_(tensor, 0.0, _xavier_std("xavier_normal_", tensor, gain))
+
+
+def kaiming_uniform_(tensor: T, a: float = 0, mode: Fan = "fan_in", nonlinearity: str = "leaky_relu") -> T:
+    """Uniform in ±gain·√(3 / fan), for a weight of shape (out, in, ...)."""
+    bound = math.sqrt(3.0) * _kaiming_std("kaiming_uniform_", tensor, mode, calculate_gain(nonlinearity, a))
+    return uniform_(tensor, -bound, bound)
+
+
+def kaiming_normal_(tensor: T, a: float = 0, mode: Fan = "fan_in", nonlinearity: str = "leaky_relu") -> T:
+    """Normal with a standard deviation of gain / √fan, for a weight of shape (out, in, ...)."""
+    return normal_(tensor, 0.0, _kaiming_std("kaiming_normal_", tensor, mode, calculate_gain(nonlinearity, a)))
+
+
+def _fans(name: str, tensor: Tensor) -> dict[str, int]:
+    """How many inputs reach one output, and the reverse. An empty weight has no use for them, and gets ones."""
+    if tensor.ndim < 2:
+        raise ShapeError(f"{name}: the shape {tensor.shape} has no fan; a weight has two axes or more")
+    outputs, inputs, *window = tensor.shape
+    return {"fan_in": inputs * math.prod(window) or 1, "fan_out": outputs * math.prod(window) or 1}
+
+
+def _xavier_std(name: str, tensor: Tensor, gain: float) -> float:
+    return gain * math.sqrt(2.0 / sum(_fans(name, tensor).values()))
+
+
+def _kaiming_std(name: str, tensor: Tensor, mode: Fan, gain: float) -> float:
+    fans = _fans(name, tensor)
+    if mode not in fans:
+        raise ArgumentError(f"{name}: {mode!r} is not a mode; use 'fan_in' or 'fan_out'")
+    return gain / math.sqrt(fans[mode])
 
 
 def calculate_gain(nonlinearity: str, param: float | None = None) -> float:

@@ -83,6 +83,17 @@ def checked(indices: Tensor, *, name: str, length: int) -> Tensor:
     return where(safe < 0, safe + length, safe)
 
 
+@Op
+def one_of(labels: Tensor, *, count: int, things: str, subject: str) -> Tensor:
+    """The labels as `int64`. They do not count from the end, so any outside 0 to `count` − 1 faults."""
+    remedy = f"use 0 to {count - 1}" if count else "there are none"
+    message = f"{subject} {{}} is not one of the {count} {things}; {remedy}"
+    if count == 0 and labels.size:
+        raise IndexingError(message.format("given"))
+    wide = cast(labels, int64)
+    return check((wide >= 0) & (wide < count), wide, message=message)
+
+
 def out_of_range(name: str, index: object, length: int) -> str:
     remedy = f"use {-length} to {length - 1}" if length else "it is empty"
     return f"{name}: index {index} is out of range for an axis of length {length}; {remedy}"
@@ -167,7 +178,5 @@ def one_hot(x: Tensor, /, num_classes: int = -1) -> Tensor:
 
 @Op
 def _one_hot(x: Tensor, *, count: int) -> Tensor:
-    wide = cast(x, int64)
-    message = f"one_hot: {{}} is not one of the {count} classes; use 0 to {count - 1}"
-    classes = check((wide >= 0) & (wide < count), wide, message=message)
+    classes = one_of(x, count=count, things="classes", subject="one_hot:")
     return cast(reshape(classes, (*x.shape, 1)) == positions(count, x.device), int64)
