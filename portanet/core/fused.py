@@ -8,63 +8,76 @@ from portanet.core.dispatch import Op, needs_gradient
 from portanet.core.scope import scope
 from portanet.core.tape import Entry, Origin, Saved, passing_on
 from portanet.core.tensor import Tensor
+from portanet.core.transfer import literal
 from portanet.core.values import share
 
 
 class Fused:
-    """`forward(*operands, **params)` returns the result, then any by-products that `backward` can use.
+    """`forward(*operands, **params)` returns so many `results`, then any by-products that `backward` can use.
 
-    `backward(grad, *operands, *by_products, **params)` returns a cotangent for each operand, of which only the wanted
-    ones are computed. An operand may be None. The operands and by-products are all that the tape keeps.
+    `backward(*grads, *operands, *by_products, **params)` takes a cotangent for each result, and returns one for each
+    operand, of which only the wanted ones are computed. An operand may be None. The operands and by-products are all
+    that the tape keeps.
 
     A by-product has no derivative, so `backward` serves first derivatives alone. For higher ones `forward` runs again
     on the tape, and is differentiated as any other code.
     """
 
     def __init__(
-        self, forward: Callable[..., Sequence[Tensor]], backward: Callable[..., Sequence[Tensor | None]]
+        self,
+        forward: Callable[..., Sequence[Tensor]],
+        backward: Callable[..., Sequence[Tensor | None]],
+        results: int = 1,
     ) -> None:
         def forward_body(*given: Tensor, places: tuple[int | None, ...], **params: Any) -> Sequence[Tensor]:
             return forward(*_placed(given, places), **params)
 
         def backward_body(
-            grad: Tensor, *kept: Tensor, places: tuple[int | None, ...], wanted: tuple[bool, ...], **params: Any
+            *given: Tensor, places: tuple[int | None, ...], wanted: tuple[bool, ...], **params: Any
         ) -> list[Tensor | None]:
-            gradients = backward(grad, *_placed(kept, places), *kept[len(wanted) :], **params)
+            grads, kept = given[:results], given[results:]
+            gradients = backward(*grads, *_placed(kept, places), *kept[len(wanted) :], **params)
             return [each for each, at in zip(gradients, places, strict=True) if at is not None and wanted[at]]
 
         name = forward.__name__.lstrip("_")
-        self._on_tape = forward_body
+        self._on_tape, self._results = forward_body, results
         self._forward, self._backward = Op(forward_body, name), Op(backward_body, name)
 
     def __call__(self, *operands: Tensor | None, **params: Hashable) -> list[Tensor]:
-        """The result, and the by-products."""
+        """The results, and the by-products."""
         given = [operand._live() for operand in operands if operand is not None]
         count = len(given)
         numbers = iter(range(count))
         params["places"] = tuple([None if operand is None else next(numbers) for operand in operands])
-        result, *by_products = self._forward.several(*given, **params)
+        made = self._forward.several(*given, **params)
+        if not needs_gradient(given):
+            return made
+        results, by_products = made[: self._results], made[self._results :]
+        zeros = [(result.dtype, result.device, result.shape) for result in results]
 
         def pullback(cotangents: dict[int, Tensor], saved: list[Tensor], wanted: list[bool]) -> list[Tensor | None]:
             if scope.recording:
-                return self._differentiably(cotangents[0], saved[:count], wanted, params)
-            found = iter(self._backward.several(cotangents[0], *saved, wanted=tuple(wanted), **params))
+                return self._differentiably(cotangents, saved[:count], wanted, params)
+            grads = [cotangents[at] if at in cotangents else literal(0, *like) for at, like in enumerate(zeros)]
+            found = iter(self._backward.several(*grads, *saved, wanted=tuple(wanted), **params))
             return [next(found) if is_wanted else None for is_wanted in wanted]
 
-        if needs_gradient(given):
-            kept = [Saved(share(each._value), each._origin) for each in (*given, *by_products)]
-            result._origin = Origin(Entry(pullback, [each._origin for each in given], kept))
-        return [result, *by_products]
+        kept = [Saved(share(each._value), each._origin) for each in (*given, *by_products)]
+        entry = Entry(pullback, [each._origin for each in given], kept)
+        for at, result in enumerate(results):
+            result._origin = Origin(entry, at)
+        return made
 
     def _differentiably(
-        self, cotangent: Tensor, operands: list[Tensor], wanted: list[bool], params: dict[str, Any]
+        self, cotangents: dict[int, Tensor], operands: list[Tensor], wanted: list[bool], params: dict[str, Any]
     ) -> list[Tensor | None]:
         # Entries of their own stop the walk, even where one operand came from another.
         ends = [operand._origin and Origin(passing_on(operand._origin)) for operand in operands]
         given = [Tensor._of(share(operand._value), end) for operand, end in zip(operands, ends, strict=True)]
-        origin = self._on_tape(*given, **params)[0]._origin
+        again = self._on_tape(*given, **params)
+        seeds = [(origin, cotangent) for at, cotangent in cotangents.items() if (origin := again[at]._origin)]
         targets = [end for end, is_wanted in zip(ends, wanted, strict=True) if end and is_wanted]
-        found = pull_back([(origin, cotangent)] if origin else [], targets)
+        found = pull_back(seeds, targets)
         return [end and found.get(end) for end in ends]
 
 

@@ -1,5 +1,101 @@
 """The norms and position encodings."""
 
-from portanet.conformance.record import Described
+from typing import Any
 
-RECORDS: list[Described] = []
+import numpy as np
+
+from portanet.conformance.calls import Call, ones
+from portanet.conformance.drawing import Draw
+from portanet.conformance.layouts import Array
+from portanet.conformance.record import FLOATS, Record
+from portanet.conformance.tolerances import Evidence, Tolerance
+from portanet.conformance.values import FINITE, MODERATE, Domain
+from portanet.layout import Shape
+from portanet.reference import norms
+
+_FAR_FROM_ZERO = Domain(1000, 1008, beyond="nothing")  # where mean(x²) − mean(x)² has no digit left
+_VARIANCES = Domain(0.25, 4, beyond="nothing")
+
+
+def _of_norm(seen: Evidence) -> Array:
+    parameters = max([1, *[np.abs(each).max(initial=0) for each in seen.operands[1:]]])
+    return np.asarray(seen.epsilon * (16 + 2 * np.sqrt(seen.result.size)) * (np.abs(seen.result) + parameters))
+
+
+NORM = Tolerance(
+    "norm",
+    "(16 + 2 √n) ε of the result plus the largest parameter or 1, whatever the mean, since two sums round in turn.",
+    _of_norm,
+)
+
+
+def _affine(d: Draw, shape: Shape) -> dict[str, Any]:
+    return d.some(weight=d.tensor(shape, FINITE), bias=d.tensor(shape, FINITE), eps=0.25)
+
+
+def _domain(d: Draw) -> Domain:
+    return MODERATE if d.smooth else d.option(MODERATE, _FAR_FROM_ZERO)
+
+
+def _rows(d: Draw) -> Call:
+    x = d.tensor(d.shape(range(1, 4)), _domain(d))
+    shape = x.shape[d.option(*range(-1, -x.ndim - 1, -1)) :]
+    return Call(x, shape, **_affine(d, shape))
+
+
+def _uncentred_rows(d: Draw) -> Call:
+    call = _rows(d)
+    call.kwargs.pop("bias", None)
+    return Call(
+        *call.args, **{"eps": 1e-6} | call.kwargs
+    )  # the default depends on a dtype that the reference never sees
+
+
+def _groups(d: Draw) -> Call:
+    batch, *rest = d.shape(range(1, 4), elements=24)
+    groups = d.length(1, 3)
+    channels = groups * d.length(most=4)
+    return Call(d.tensor((batch, channels, *rest), _domain(d)), groups, **_affine(d, (channels,)))
+
+
+def _batches(d: Draw) -> Call:
+    batch, channels, *rest = d.shape(range(2, 5))
+    if training := d.option(True, True, False):
+        batch += batch * np.prod(rest) == 1
+    x = d.tensor((int(batch), channels, *rest), _domain(d))
+    running = [None if training else d.tensor((channels,), each, operand=False) for each in (FINITE, _VARIANCES)]
+    return Call(x, *running, training=training, **_affine(d, (channels,)))
+
+
+_NOT_ROWS = [Call(ones(2, 3), (2,)), Call(ones(3), ()), Call(ones(3), (3,), ones(1)), Call(ones(3), (3,), eps=-1.0)]
+
+RECORDS = [
+    Record("nn.functional.layer_norm", norms.layer_norm, _rows, NORM, dtypes=FLOATS, raises={ValueError: _NOT_ROWS}),
+    Record(
+        "nn.functional.rms_norm", norms.rms_norm, _uncentred_rows, NORM, dtypes=FLOATS, raises={ValueError: _NOT_ROWS}
+    ),
+    Record(
+        "nn.functional.group_norm",
+        norms.group_norm,
+        _groups,
+        NORM,
+        dtypes=FLOATS,
+        raises={ValueError: [Call(ones(2, 3), 2), Call(ones(2, 3), 0), Call(ones(4), 2), Call(ones(2, 4), 2, ones(2))]},
+    ),
+    Record(
+        "nn.functional.batch_norm",
+        norms.batch_norm,
+        _batches,
+        NORM,
+        dtypes=FLOATS,
+        raises={
+            ValueError: [
+                Call(ones(1, 3), None, None, training=True),
+                Call(ones(2, 3), None, None),
+                Call(ones(2, 3), ones(3), None, training=True),
+                Call(ones(2, 3), ones(2), ones(2)),
+                Call(ones(3), ones(3), ones(3)),
+            ]
+        },
+    ),
+]
