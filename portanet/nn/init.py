@@ -89,7 +89,7 @@ def _truncated_normals(
         return proposed, (proposed >= dtype.type(low)) & (proposed <= dtype.type(high))
 
     def from_the_interval() -> tuple[Array, Array]:
-        proposed, chances = (stream.uniform(count, *bounds, dtype) for bounds in ((low, high), (0, 1)))
+        proposed, chances = stream.uniform(count, low, high, dtype), stream.uniform(count, 0, 1, dtype)
         nearest = min(max(mean, low), high)
         excess = (proposed.astype(np.float64) - mean) ** 2 - (nearest - mean) ** 2
         return proposed, chances <= np.exp(-excess / (2 * std**2))

@@ -1,5 +1,92 @@
 """The losses."""
 
-from portanet.conformance.record import Described
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
-RECORDS: list[Described] = []
+from portanet.conformance.calls import Call, Input, integers, ones
+from portanet.conformance.drawing import Draw
+from portanet.conformance.record import FLOATS, Record
+from portanet.conformance.tolerances import STATISTIC, SUM
+from portanet.conformance.values import FINITE, MODERATE, Domain
+from portanet.dtypes import float32
+from portanet.layout import Shape
+from portanet.reference import losses
+
+_PROBABILITIES = Domain(0, 1, beyond="nothing")
+_WEIGHTS = Domain(0.25, 1.5, beyond="nothing")
+
+_MISFITS = [Call(ones(3, 1), ones(3)), Call(ones(3), ones(3), reduction="max")]
+_NO_CLASS = [Call(ones(1, 3), integers([3])), Call(ones(1, 3), integers([-1]), reduction="none")]
+_CLASS_MISFITS = [Call(ones(2, 3), integers([0])), Call(ones(1, 3), integers([0]), ones(2))]
+
+
+def _reduction(d: Draw) -> dict[str, str]:
+    return d.some(reduction=d.option("sum", "none", "mean"))
+
+
+def _weight(d: Draw, shape: Shape) -> Input:
+    return d.tensor(shape, _WEIGHTS, operand=False)
+
+
+def _estimates(d: Draw, **settings: float) -> Call:
+    x = d.tensor(domain=MODERATE)
+    return Call(x, d.tensor(x.shape, MODERATE), **_reduction(d), **d.some(**settings))
+
+
+def _yes_or_no(d: Draw) -> Call:
+    logits = d.tensor(domain=FINITE)
+    weights = d.some(weight=_weight(d, d.narrower(logits.shape)), pos_weight=_weight(d, logits.shape[-1:]))
+    return Call(logits, d.tensor(logits.shape, _PROBABILITIES), **weights, **_reduction(d))
+
+
+def _classified(d: Draw, *, may_be_soft: bool = False) -> Call:
+    x = d.tensor(d.shape(range(1, 4), least=1), FINITE)
+    axis = min(x.ndim - 1, 1)
+    count, others = x.shape[axis], x.shape[:axis] + x.shape[axis + 1 :]
+    options = _reduction(d) | d.some(weight=_weight(d, (count,)), **({"label_smoothing": 0.2} if may_be_soft else {}))
+    if may_be_soft and d.option(False, False, True):
+        return Call(x, d.tensor(x.shape, _PROBABILITIES), **options)
+    ignoring = d.some(ignore_index=d.option(0, count))  # a class, or one past them
+    return Call(x, d.indices(others, count + (count in ignoring.values()), negative=False), **options, **ignoring)
+
+
+def _loss(name: str, arguments: Callable[[Draw], Call], **options: Any) -> Record:
+    usual = {"tolerance": STATISTIC, "narrowest": float32, "floating": "dtypes" not in options}
+    return Record(f"nn.functional.{name}", getattr(losses, name), arguments, **(usual | options))
+
+
+RECORDS = [
+    _loss("mse_loss", _estimates, raises={ValueError: _MISFITS}),
+    _loss("l1_loss", _estimates, raises={ValueError: _MISFITS}),
+    _loss(
+        "huber_loss", partial(_estimates, delta=2.5), raises={ValueError: [*_MISFITS, Call(ones(), ones(), delta=0)]}
+    ),
+    _loss(
+        "binary_cross_entropy_with_logits",
+        _yes_or_no,
+        raises={
+            ValueError: [*_MISFITS, Call(ones(3), ones(3), ones(2, 3)), Call(ones(3), ones(3), pos_weight=ones(2))]
+        },
+    ),
+    _loss(
+        "nll_loss",
+        _classified,
+        tolerance=SUM,
+        dtypes=FLOATS,
+        raises={IndexError: _NO_CLASS, ValueError: _CLASS_MISFITS, TypeError: [Call(ones(1, 3), ones(1, 3))]},
+    ),
+    _loss(
+        "cross_entropy",
+        partial(_classified, may_be_soft=True),
+        dtypes=FLOATS,
+        raises={
+            IndexError: _NO_CLASS,
+            ValueError: [
+                *_CLASS_MISFITS,
+                Call(ones(1, 3), integers([0]), label_smoothing=1.5),
+                Call(ones(1, 3), ones(1, 3), ignore_index=0),
+            ],
+        },
+    ),
+]

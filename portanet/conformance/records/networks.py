@@ -1,18 +1,49 @@
-"""The functions of `portanet.nn.functional`."""
+"""Activations, and the plain layers of `portanet.nn.functional`."""
+
+from collections.abc import Callable
+from functools import partial
+from math import comb
+from typing import Any
 
 import numpy as np
 
+import portanet as pn
 from portanet.conformance.calls import Call, integers, ones
 from portanet.conformance.drawing import Draw
-from portanet.conformance.record import FLOATS, NUMBERS, Record
+from portanet.conformance.record import FLOATS, NUMBERS, Described, RandomRecord, Record
 from portanet.conformance.records.elementwise import unary
-from portanet.conformance.tolerances import CHOSEN, SOFTMAX, STATISTIC, SUM
+from portanet.conformance.tolerances import CHOSEN, LIBRARY, SOFTMAX, STATISTIC, SUM, Evidence, Tolerance, ulps
 from portanet.conformance.values import FINITE, MODERATE, TERMS, Domain
-from portanet.dtypes import float32
+from portanet.dtypes import DType
+from portanet.nn import functional as F
 from portanet.reference import networks
 
 _HUGE_LOGITS = Domain(-100, 100, beyond="special")  # whose exponentials overflow `float32`
-_PROBABILITIES = Domain(0, 1, beyond="nothing")
+_TRIALS = 8  # of dropout, with a quarter's chance of surviving each
+_SURVIVALS = np.cumsum([comb(_TRIALS, k) * 0.25**k * 0.75 ** (_TRIALS - k) for k in range(_TRIALS + 1)])
+
+
+def _of_interpolation(seen: Evidence) -> float:
+    (x,) = seen.operands
+    return seen.epsilon * float(np.abs(x).max(initial=0)) * sum(2 + 4 * length for length in x.shape[2:])
+
+
+_SCALED = ulps(2, "The factor is rounded, and then the product.")
+_GATED = Tolerance(
+    "gated",
+    "8 ε of the result for `exp` and a division, plus ε², since the gate underflows before the product does.",
+    lambda seen: seen.epsilon * (8 * np.abs(seen.result) + seen.epsilon),
+)
+_GELU = Tolerance(
+    "gelu",
+    "10 ε of the result plus \\|x\\| up to 10, since 1 + erf cancels for negative x, and `erf` may be 16 ulp off.",
+    lambda seen: 10 * seen.epsilon * (np.abs(seen.result) + np.minimum(np.abs(seen.operands[0]), 10)),
+)
+_INTERPOLATION = Tolerance(
+    "interpolation",
+    "(2 + 4 n) ε of the largest operand for each axis of length n, since a weight comes from a rounded position.",
+    _of_interpolation,
+)
 
 
 def _scores(d: Draw) -> Call:
@@ -25,28 +56,74 @@ def _affine(d: Draw) -> Call:
     return Call(x, d.tensor((features, x.shape[-1]), TERMS), **d.some(bias=d.tensor((features,), TERMS)))
 
 
-def _reduction(d: Draw) -> dict[str, str]:
-    return d.some(reduction=d.option("sum", "none", "mean"))
+def _halves(d: Draw) -> Call:
+    shape = list(d.shape(range(1, 4), elements=150))
+    options = d.some(dim=d.axis(len(shape)))
+    shape[options.get("dim", -1)] *= 2
+    return Call(d.tensor(tuple(shape), MODERATE), **options)
 
 
-def _estimates(d: Draw) -> Call:
-    x = d.tensor(domain=MODERATE)
-    return Call(x, d.tensor(x.shape, MODERATE), **_reduction(d))
+def _lookup(d: Draw) -> Call:
+    table = d.tensor(d.shape([2], least=1))
+    rows = table.shape[0]
+    padding = {} if d.smooth else d.some(padding_idx=d.integer(-rows, rows - 1))  # its row's gradient is withheld
+    return Call(d.indices(d.shape(range(3), elements=20), rows, negative=False), table, **padding)
 
 
-def _classified(d: Draw) -> Call:
-    logits = d.tensor(d.shape(range(1, 4), least=1), FINITE)
-    classes = min(logits.ndim - 1, 1)
-    others = tuple(length for axis, length in enumerate(logits.shape) if axis != classes)
-    soft = d.option(False, False, True)
-    target = (
-        d.tensor(logits.shape, _PROBABILITIES) if soft else d.indices(others, logits.shape[classes], negative=False)
-    )
-    return Call(logits, target, **_reduction(d))
+def _resampling(d: Draw, domain: Domain) -> tuple[Any, dict[str, Any]]:
+    x = d.tensor(d.shape(range(3, 6), least=1, elements=100), domain)
+    size = tuple(d.integer(2 if d.plain else 1, 7) for _ in x.shape[2:])
+    return x, d.option({"size": size}, {"size": size[0]}, {"scale_factor": 2})
 
 
-RECORDS = [
+def _nearest(d: Draw) -> Call:
+    x, amount = _resampling(d, MODERATE)
+    return Call(x, **amount, **d.some(mode=d.option("nearest", "nearest-exact")))
+
+
+def _linear(d: Draw) -> Call:
+    x, amount = _resampling(d, FINITE)
+    return Call(x, **amount, mode=("linear", "bilinear", "trilinear")[x.ndim - 3], **d.some(align_corners=d.flag()))
+
+
+def _survivors(op: Callable[..., pn.Tensor], dtype: DType, **_: Any) -> pn.Tensor:
+    """Dropout takes no generator. Each survivor is scaled to 1."""
+    return op(pn.full((3001, _TRIALS), 0.25, dtype=dtype), 0.75).sum(1)
+
+
+def _activation(
+    name: str, reference: Callable[..., Any], tolerance: Tolerance, *refused: Call, **settings: Any
+) -> Record:
+    """With `settings`, a second record for the op."""
+    form = ", ".join(f"{setting}={value!r}" for setting, value in settings.items())
+    if settings:
+        through = partial(getattr(F, name), **settings)
+        return unary(f"nn.functional.{name}(x, {form})", reference, tolerance, floating=True, through=through)
+    raises = {ValueError: refused} if refused else {}
+    return unary(f"nn.functional.{name}", reference, tolerance, floating=True, raises=raises)
+
+
+RECORDS: list[Described] = [
     unary("nn.functional.relu", lambda x: np.maximum(x, 0), CHOSEN, dtypes=NUMBERS),
+    _activation("leaky_relu", networks.leaky_relu, _SCALED),
+    _activation("leaky_relu", partial(networks.leaky_relu, negative_slope=0.3), _SCALED, negative_slope=0.3),
+    _activation("elu", networks.elu, LIBRARY),
+    _activation("elu", partial(networks.elu, alpha=0.7), LIBRARY, alpha=0.7),
+    _activation("gelu", networks.gelu, _GELU, Call(ones(2), approximate="sigmoid")),
+    _activation("gelu", networks.tanh_gelu, _GELU, approximate="tanh"),
+    _activation("silu", networks.silu, _GATED),
+    _activation("sigmoid", networks.sigmoid, LIBRARY),
+    _activation("tanh", np.tanh, LIBRARY),
+    _activation("softplus", networks.softplus, LIBRARY, Call(ones(2), beta=0)),
+    _activation("softplus", partial(networks.softplus, beta=2, threshold=5), LIBRARY, beta=2, threshold=5),
+    Record(
+        "nn.functional.swiglu",
+        networks.swiglu,
+        _halves,
+        _GATED,
+        floating=True,
+        raises={ValueError: [Call(ones(2, 3)), Call(ones(2), dim=1)]},
+    ),
     Record(
         "nn.functional.softmax",
         networks.softmax,
@@ -72,21 +149,48 @@ RECORDS = [
         raises={ValueError: [Call(ones(2, 3), ones(3, 2))]},
     ),
     Record(
-        "nn.functional.mse_loss",
-        networks.mse_loss,
-        _estimates,
-        STATISTIC,
-        floating=True,
-        narrowest=float32,
-        raises={ValueError: [Call(ones(3, 1), ones(3)), Call(ones(3), ones(3), reduction="max")]},
+        "nn.functional.embedding",
+        networks.embedding,
+        _lookup,
+        raises={
+            IndexError: [
+                Call(integers([4]), ones(4, 2)),
+                Call(integers([-1]), ones(4, 2)),
+                Call(integers([0]), ones(0, 2)),
+            ],
+            TypeError: [Call(ones(1), ones(4, 2))],
+            ValueError: [
+                Call(integers([0]), ones(4)),
+                Call(integers([0]), ones(4, 2), padding_idx=4),
+                Call(integers([0]), ones(4, 2), max_norm=1.0),
+            ],
+        },
     ),
     Record(
-        "nn.functional.cross_entropy",
-        networks.cross_entropy,
-        _classified,
-        STATISTIC,
+        "nn.functional.interpolate",
+        networks.interpolate,
+        _nearest,
+        raises={
+            ValueError: [
+                Call(ones(2, 2), 4),
+                Call(ones(1, 1, 2)),
+                Call(ones(1, 1, 2), 4, 2.0),
+                Call(ones(1, 1, 2), (4, 4)),
+                Call(ones(1, 1, 2), scale_factor=0.25),
+                Call(ones(1, 1, 2), scale_factor=-1.0),
+                Call(ones(1, 1, 2), 4, align_corners=True),
+                Call(ones(1, 1, 2), 4, mode="bilinear"),
+                Call(ones(1, 1, 2, 2), 4, mode="bicubic"),
+            ]
+        },
+    ),
+    Record("nn.functional.interpolate(x, mode='linear')", networks.interpolate, _linear, _INTERPOLATION, dtypes=FLOATS),
+    RandomRecord(
+        "nn.functional.dropout",
+        _survivors,
+        distribution=lambda x: _SURVIVALS[x.astype(int)],
+        allowed=lambda x: np.isin(x, range(_TRIALS + 1)),
         dtypes=FLOATS,
-        narrowest=float32,
-        raises={IndexError: [Call(ones(1, 3), integers([3]))], ValueError: [Call(ones(2, 3), integers([0]))]},
+        raises={ValueError: [Call(ones(2), 1.5), Call(ones(2), -0.1)], TypeError: [Call(ones(2, dtype="int32"))]},
     ),
 ]

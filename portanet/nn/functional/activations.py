@@ -55,7 +55,7 @@ def relu(input: Tensor, inplace: bool = False) -> Tensor:
     return elementwise("relu", _relu, NUMBERS, input)
 
 
-def _widened(x: Tensor) -> Tensor:
+def widened(x: Tensor) -> Tensor:
     return cast(x, x.dtype.arithmetic if x.dtype.is_float else float32)
 
 
@@ -72,8 +72,8 @@ class _Curve:
     def __init__(
         self, name: str, value: Callable[..., Tensor], slope: Callable[..., Tensor], *, from_result: bool = False
     ) -> None:
-        back = Op(lambda grad, at, *, settings: _result(_widened(grad) * slope(_widened(at), *settings), grad), name)
-        self._op = Op(lambda x, *, settings: _result(value(_widened(x), *settings), x), name)
+        back = Op(lambda grad, at, *, settings: _result(widened(grad) * slope(widened(at), *settings), grad), name)
+        self._op = Op(lambda x, *, settings: _result(value(widened(x), *settings), x), name)
         if from_result:
             self._op.derivatives(x=lambda grad, out, settings: back(grad, out, settings=settings))
         else:
@@ -196,7 +196,7 @@ def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tenso
 
 def _halves(x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
     half = x.shape[axis] // 2
-    return _widened(part(x, axis, slice(half))), _widened(part(x, axis, slice(half, None)))
+    return widened(part(x, axis, slice(half))), widened(part(x, axis, slice(half, None)))
 
 
 @Op
@@ -209,7 +209,7 @@ def _swiglu(x: Tensor, *, axis: int) -> Tensor:
 def _swiglu_pullback(grad: Tensor, x: Tensor, *, axis: int) -> Tensor:
     gates, values = _halves(x, axis)
     slopes = values * _silu_slope(gates), _silu(gates)
-    return concat([_result(_widened(grad) * slope, grad) for slope in slopes], axis=axis)
+    return concat([_result(widened(grad) * slope, grad) for slope in slopes], axis=axis)
 
 
 _swiglu.derivatives(x=lambda grad, x, axis: _swiglu_pullback(grad, x, axis=axis))

@@ -1,107 +1,390 @@
-"""Losses. They are computed in the `stable` slot, and are never narrower than `float32`."""
+"""Losses. They are computed in the `stable` slot, and are never narrower than `float32`.
 
-from typing import Literal, TypeAlias
+Each has a `reduction`: "mean", "sum", or "none" for the losses as they are. Weights get no gradient.
+"""
 
-from portanet.core.dispatch import Op
+import math
+from collections.abc import Callable
+from typing import Any, Literal, TypeAlias
+
+from portanet.core.dispatch import needs_gradient
+from portanet.core.fused import Fused
 from portanet.core.tensor import Tensor
-from portanet.dtypes import DType, int64
-from portanet.errors import ArgumentError, DTypeError, ShapeError
-from portanet.nn.functional.activations import log_softmax, shifted, softmax
+from portanet.dtypes import DType, bool_, int64
+from portanet.errors import ArgumentError, DTypeError, GradientError, ShapeError
+from portanet.nn.functional.activations import sigmoid
+from portanet.ops.arithmetic import clip
 from portanet.ops.casting import stable_dtype
-from portanet.ops.faults import check
-from portanet.ops.gathering import gather, with_length
-from portanet.ops.operands import as_tensor, on_device_of, result_dtype, unify
+from portanet.ops.floats import sign
+from portanet.ops.gathering import one_of, take_checked, with_length
+from portanet.ops.logic import where
+from portanet.ops.operands import as_integer, as_real, as_tensor, on_device_of, result_dtype, unify
 from portanet.ops.operation import operation
-from portanet.ops.powers import exp, log, square
-from portanet.ops.primitives import cast, positions_along, reshape, spread, total
+from portanet.ops.powers import exp, log, logaddexp
+from portanet.ops.primitives import along, broadcast, cast, positions_along, spread, total
 from portanet.ops.reductions import largest
+from portanet.ops.views import fitted
 
-__all__ = ["cross_entropy", "mse_loss"]
+__all__ = ["binary_cross_entropy_with_logits", "cross_entropy", "huber_loss", "l1_loss", "mse_loss", "nll_loss"]
 
 Reduction: TypeAlias = Literal["mean", "sum", "none"]
 
 
-def _reduced(name: str, losses: Tensor, reduction: str) -> Tensor:
+def as_reduction(name: str, reduction: Reduction) -> Reduction:
     if reduction not in ("mean", "sum", "none"):
         raise ArgumentError(f"{name}: {reduction!r} is not a reduction; use 'mean', 'sum' or 'none'")
+    return reduction
+
+
+def _pair(name: str, input: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    _, (x, y) = unify(name, input, target, floats=True)
+    if x.shape != y.shape:
+        raise ShapeError(
+            f"{name}: the input has shape {x.shape} and the target {y.shape}; reshape one to the other's, "
+            "since broadcasting would compare the wrong pairs"
+        )
+    return x, y
+
+
+def _as_weight(name: str, option: str, weight: Tensor, x: Tensor) -> Tensor:
+    weight = on_device_of(name, x, weight, stable_dtype(x).arithmetic)
+    if needs_gradient([weight._live()]):
+        raise GradientError(f"{name}: {option} needs a gradient, which a loss does not give it; pass {option}.detach()")
+    return weight
+
+
+def _reduced(losses: Tensor, reduction: str) -> Tensor:
     return losses.mean() if reduction == "mean" else losses.sum() if reduction == "sum" else losses
+
+
+def _for_each_loss(grad: Tensor, x: Tensor, reduction: str) -> Tensor:
+    """The cotangent of the losses before `_reduced`."""
+    return broadcast(grad, x.shape) / x.size if reduction == "mean" else broadcast(grad, x.shape)
+
+
+def _weighed(share: Tensor, surprise: Tensor) -> Tensor:
+    """share · surprise. What has no share costs nothing, even if it is impossible."""
+    if share.dtype is bool_:
+        return where(share, surprise, 0)
+    return share * where((share != 0) | (abs(surprise) < math.inf), surprise, 0)
+
+
+# Regression
+
+
+def _regression(name: str, penalty: Callable[..., Tensor], slope: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """A loss of the difference. That is not kept, since under half precision it is wider than the operands."""
+
+    def forward(x: Tensor, y: Tensor, *, working: DType, reduction: str, **settings: float) -> list[Tensor]:
+        return [_reduced(penalty(cast(x, working) - cast(y, working), **settings), reduction)]
+
+    def backward(
+        grad: Tensor, x: Tensor, y: Tensor, *, working: DType, reduction: str, **settings: float
+    ) -> list[Tensor]:
+        pull = _for_each_loss(grad, x, reduction) * slope(cast(x, working) - cast(y, working), **settings)
+        return [cast(pull, x.dtype), cast(-pull, y.dtype)]
+
+    def loss(input: Tensor, target: Tensor, reduction: Reduction, **settings: float) -> Tensor:
+        x, y = _pair(name, input, target)
+        return fused(x, y, working=stable_dtype(x, y).arithmetic, reduction=as_reduction(name, reduction), **settings)[
+            0
+        ]
+
+    forward.__name__ = name
+    fused = Fused(forward, backward)
+    return loss
+
+
+def _huber_penalty(error: Tensor, delta: float) -> Tensor:
+    within = clip(error, -delta, delta)
+    return within * (error - 0.5 * within)
+
+
+_mse = _regression("mse_loss", lambda error: error * error, lambda error: 2 * error)
+_l1 = _regression("l1_loss", abs, sign)
+_huber = _regression("huber_loss", _huber_penalty, lambda error, delta: clip(error, -delta, delta))
 
 
 @operation(compute="nothing")
 def mse_loss(input: Tensor, target: Tensor, *, reduction: Reduction = "mean") -> Tensor:
     """(input − target)² for two tensors of one shape, averaged, summed or left as it is."""
-    _, (x, y) = unify("mse_loss", input, target, floats=True)
-    if x.shape != y.shape:
-        raise ShapeError(
-            f"mse_loss: the input has shape {x.shape} and the target {y.shape}; reshape one to the other's, "
-            "since broadcasting would compare the wrong pairs"
-        )
-    return _mse(x, y, working=stable_dtype(x, y).arithmetic, reduction=reduction)
-
-
-@Op
-def _mse(x: Tensor, y: Tensor, *, working: DType, reduction: str) -> Tensor:
-    return _reduced("mse_loss", square(cast(x, working) - cast(y, working)), reduction)
+    return _mse(input, target, reduction)
 
 
 @operation(compute="nothing")
-def cross_entropy(input: Tensor, target: Tensor, *, reduction: Reduction = "mean") -> Tensor:
-    """−log softmax(input)[target], averaged, summed or left as it is.
+def l1_loss(input: Tensor, target: Tensor, *, reduction: Reduction = "mean") -> Tensor:
+    """|input − target| for two tensors of one shape. The derivative is 0 where they are equal."""
+    return _l1(input, target, reduction)
 
-    `input` holds logits, not probabilities: (classes,), (batch, classes) or (batch, classes, ...). `target` holds class
-    indices, in that shape without the classes, or each class's probability, in that very shape.
+
+@operation(compute="nothing")
+def huber_loss(input: Tensor, target: Tensor, reduction: Reduction = "mean", delta: float = 1.0) -> Tensor:
+    """e² / 2 for an error e = |input − target| up to `delta`, and delta · (e − delta / 2) beyond."""
+    if not as_real("huber_loss", delta) > 0:
+        raise ArgumentError(f"huber_loss: delta={delta} is not allowed; pass a positive delta")
+    return _huber(input, target, reduction, delta=float(delta))
+
+
+# Yes or no
+
+
+@operation(compute="nothing")
+def binary_cross_entropy_with_logits(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    reduction: Reduction = "mean",
+    pos_weight: Tensor | None = None,
+) -> Tensor:
+    """−weight · (pos_weight · target · log σ(input) + (1 − target) · log σ(−input)), where σ is the sigmoid.
+
+    `input` holds logits, and `target` probabilities in the same shape, to which the weights broadcast.
     """
-    logits = as_tensor("cross_entropy", input)
-    target = on_device_of("cross_entropy", logits, target, result_dtype([target]))
-    if not logits.dtype.is_float or target.dtype.kind == "bool":
-        raise DTypeError(
-            f"cross_entropy: expected float logits with integer or float targets, not {logits.dtype} with "
-            f"{target.dtype}; convert them with astype"
-        )
-    axis = min(logits.ndim - 1, 1)
-    if (
-        axis < 0
-        or not logits.shape[axis]
-        or target.shape != (logits.shape if target.dtype.is_float else with_length(logits.shape, axis))
-    ):
-        raise ShapeError(
-            f"cross_entropy: logits of shape {logits.shape} do not fit {target.dtype} targets of {target.shape}; "
-            "with logits (batch, classes), pass integer classes (batch,) or float probabilities (batch, classes)"
-        )
+    name = "binary_cross_entropy_with_logits"
+    logits, target = _pair(name, input, target)
+    weights = [
+        None if each is None else _as_weight(name, option, each, logits)
+        for option, each in (("weight", weight), ("pos_weight", pos_weight))
+    ]
     working = stable_dtype(logits, target).arithmetic
-    if target.dtype.is_float:
-        losses = _soft_cross_entropy(logits, target, axis=axis, working=working)
-    else:
-        losses = _cross_entropy(logits, target, axis=axis, working=working)
-    return _reduced("cross_entropy", losses, reduction)
+    return _binary(logits, target, *weights, working=working, reduction=as_reduction(name, reduction))[0]
 
 
-@Op
-def _soft_cross_entropy(logits: Tensor, probabilities: Tensor, *, axis: int, working: DType) -> Tensor:
-    return -total(cast(probabilities, working) * log_softmax(cast(logits, working), axis), axes=(axis,))
+def _scaled(x: Tensor, *weights: Tensor | None) -> Tensor:
+    for weight in weights:
+        if weight is not None:
+            x = x * cast(broadcast(weight, fitted("binary_cross_entropy_with_logits", weight, x.shape)), x.dtype)
+    return x
 
 
-@Op
-def _cross_entropy(logits: Tensor, target: Tensor, *, axis: int, working: DType) -> Tensor:
-    count, wide = logits.shape[axis], cast(target, int64)
-    peak = cast(largest(logits, axes=(axis,)), working)
-    message = f"cross_entropy: the target {{}} is not one of the {count} classes; use 0 to {count - 1}"
-    classes = check((wide >= 0) & (wide < count), wide, message=message)
-    chosen = gather(logits, reshape(classes, with_length(logits.shape, axis, 1)), axis=axis)
-    log_total = log(total(exp(shifted(logits, axis, working)), axes=(axis,)))
-    return log_total - (cast(reshape(chosen, target.shape), working) - peak)
+def _binary_cross_entropy(
+    logits: Tensor, target: Tensor, weight: Tensor | None, pos_weight: Tensor | None, *, working: DType, reduction: str
+) -> list[Tensor]:
+    x, yes = cast(logits, working), cast(target, working)
+    if_yes = _weighed(_scaled(yes, weight, pos_weight), logaddexp(-x, 0))
+    return [_reduced(if_yes + _weighed(_scaled(1 - yes, weight), logaddexp(x, 0)), reduction)]
 
 
-@Op
-def _cross_entropy_pullback(grad: Tensor, logits: Tensor, target: Tensor, *, axis: int, working: DType) -> Tensor:
-    is_target = positions_along(logits, axis) == spread(cast(target, int64), logits.shape, (axis,))
-    errors = softmax(cast(logits, working), axis) - cast(is_target, working)
-    return cast(errors * spread(grad, logits.shape, (axis,)), logits.dtype)
+def _binary_backward(
+    grad: Tensor,
+    logits: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    pos_weight: Tensor | None,
+    *,
+    working: DType,
+    reduction: str,
+) -> list[Tensor | None]:
+    x, yes = cast(logits, working), cast(target, working)
+    each = _scaled(_for_each_loss(grad, x, reduction), weight)
+    by_logit = (1 - yes) * sigmoid(x) - _scaled(yes, pos_weight) * sigmoid(-x)
+    by_target = _scaled(logaddexp(-x, 0), pos_weight) - logaddexp(x, 0)
+    return [cast(each * by_logit, logits.dtype), cast(each * by_target, target.dtype), None, None]
 
 
-_cross_entropy.derivatives(
-    logits=lambda grad, logits, target, axis, working: _cross_entropy_pullback(
-        grad, logits, target, axis=axis, working=working
-    ),
-    target=None,
-)
+_binary = Fused(_binary_cross_entropy, _binary_backward)
+
+
+# One of several classes
+
+
+@operation(compute="nothing")
+def nll_loss(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: Reduction = "mean",
+) -> Tensor:
+    """−weight[target] · input[target], where `input` holds the logarithms of probabilities.
+
+    `target` holds class indices. The shapes, `weight`, `ignore_index` and the mean are those of `cross_entropy`.
+    """
+    if result_dtype([target]).is_float:
+        raise DTypeError("nll_loss: the targets are floats, not class indices; convert them with astype")
+    return _classification("nll_loss", _nll, input, target, weight, ignore_index, reduction, 0.0)
+
+
+@operation(compute="nothing")
+def cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: Reduction = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    """−Σ weight · q · log softmax(input) over the C classes, with q = (1 − ε) · p + ε / C for `label_smoothing` ε.
+
+    `input` holds logits, not probabilities: (classes,), (batch, classes) or (batch, classes, ...). `target` holds each
+    class's probability p in that very shape, or class indices in that shape without the classes. `weight` is
+    (classes,). An index equal to `ignore_index` has no loss, and the mean divides by the other indices' total weight.
+    """
+    if not 0 <= as_real("cross_entropy", label_smoothing) <= 1:
+        raise ArgumentError(f"cross_entropy: label_smoothing={label_smoothing} is not allowed; use 0 to 1")
+    return _classification(
+        "cross_entropy", _categorical, input, target, weight, ignore_index, reduction, float(label_smoothing)
+    )
+
+
+def _classification(
+    name: str,
+    fused: Fused,
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    ignore_index: int,
+    reduction: Reduction,
+    smoothing: float,
+) -> Tensor:
+    x = as_tensor(name, input)
+    target = on_device_of(name, x, target, result_dtype([target]))
+    if not x.dtype.is_float or target.dtype is bool_:
+        raise DTypeError(
+            f"{name}: expected a float input with integer or float targets, not {x.dtype} with {target.dtype}; "
+            "convert them with astype"
+        )
+    axis, is_soft = min(x.ndim - 1, 1), target.dtype.is_float
+    if axis < 0 or not x.shape[axis] or target.shape != (x.shape if is_soft else with_length(x.shape, axis)):
+        raise ShapeError(
+            f"{name}: an input of shape {x.shape} does not fit {target.dtype} targets of {target.shape}; with "
+            "(batch, classes), pass integer classes (batch,), or to cross_entropy float probabilities (batch, classes)"
+        )
+    ignored = as_integer(name, "ignore_index", ignore_index)
+    if is_soft and ignored >= 0:
+        raise ArgumentError(f"{name}: probabilities have no index to ignore; leave out ignore_index={ignored}")
+    if weight is not None and (weight := _as_weight(name, "weight", weight, x)).shape != (x.shape[axis],):
+        raise ShapeError(f"{name}: the weight has shape {weight.shape}; pass one a class, ({x.shape[axis]},)")
+    options = {"ignored": ignored, "reduction": as_reduction(name, reduction), "smoothing": smoothing}
+    return fused(x, target, weight, working=stable_dtype(x, target).arithmetic, **options)[0]
+
+
+class _Labels:
+    """A classification's targets and options, as the share that each element of `x` has in the loss.
+
+    Finding a target by comparing positions, and not by a gather, lets the whole loss be one reduction.
+    """
+
+    def __init__(
+        self,
+        x: Tensor,
+        target: Tensor,
+        weight: Tensor | None,
+        *,
+        ignored: int,
+        reduction: str,
+        smoothing: float,
+        working: DType,
+    ) -> None:
+        self.axis, self._shape = min(x.ndim - 1, 1), x.shape
+        self._target, self._weight = target, weight
+        self._ignored, self._reduction, self._smoothing, self._working = ignored, reduction, smoothing, working
+        self.is_soft = target.dtype.is_float
+        if self.is_soft:
+            self._counts, shares = None, cast(target, working)
+        else:
+            classes = cast(self.across(target), int64)
+            self._counts = classes != ignored
+            shares = self._counts & (positions_along(x, self.axis) == classes)
+        if smoothing:
+            shares = self.counted((1 - smoothing) * cast(shares, working) + smoothing / x.shape[self.axis])
+        self.shares = self._weighted(shares)
+
+    def across(self, rows: Tensor) -> Tensor:
+        """One value a row, repeated for each class."""
+        return spread(rows, self._shape, (self.axis,))
+
+    def counted(self, values: Tensor) -> Tensor:
+        return values if self._counts is None else where(self._counts, values, 0)
+
+    def loss(self, name: str, surprises: Tensor) -> list[Tensor]:
+        """The loss, and what a mean of class indices divides by."""
+        terms = _weighed(self.shares, surprises)
+        weights = None if self.is_soft else self._checked_weights(name)
+        if self._reduction != "mean":
+            return [terms.sum(self.axis if self._reduction == "none" else None)]
+        if weights is None:
+            return [terms.sum() / math.prod(with_length(self._shape, self.axis))]
+        divisor = weights.sum()
+        return [terms.sum() / divisor, divisor]
+
+    def for_each_term(self, grad: Tensor, *divisor: Tensor) -> Tensor:
+        """The cotangent of the terms that `loss` adds up."""
+        if self._reduction == "none":
+            return self.across(grad)
+        each = broadcast(grad, self._shape)
+        if self._reduction == "sum":
+            return each
+        return each / (divisor[0] if divisor else math.prod(with_length(self._shape, self.axis)))
+
+    def of_whole_row(self, probabilities: Tensor) -> Tensor:
+        """Each probability times the sum of its row's shares."""
+        if self._weight is None and not self.is_soft:
+            return probabilities
+        return probabilities * self.across(total(self.shares, axes=(self.axis,)))
+
+    def to_target(self, by_share: Tensor) -> Tensor:
+        return cast(self._weighted(by_share) * (1 - self._smoothing), self._target.dtype)
+
+    def _weighted(self, values: Tensor) -> Tensor:
+        if self._weight is None:
+            return values
+        weights = broadcast(along(self._weight, self.axis, len(self._shape)), self._shape)
+        return values * cast(weights, self._working)
+
+    def _checked_weights(self, name: str) -> Tensor:
+        """The weight of each row's target. One that is neither a class nor ignored faults."""
+        labels = cast(self._target, int64)
+        counts = labels != self._ignored
+        classes = one_of(
+            where(counts, labels, 0), count=self._shape[self.axis], things="classes", subject=f"{name}: the target"
+        )
+        if self._weight is None:
+            return cast(classes == labels, self._working)  # which reads the check, so that they share a kernel
+        return where(counts, cast(take_checked(self._weight, classes, axis=0), self._working), 0)
+
+
+def _nll_loss(x: Tensor, target: Tensor, weight: Tensor | None, **options: Any) -> list[Tensor]:
+    return _Labels(x, target, weight, **options).loss("nll_loss", -cast(x, options["working"]))
+
+
+def _nll_backward(
+    grad: Tensor, x: Tensor, target: Tensor, weight: Tensor | None, *divisor: Tensor, **options: Any
+) -> list[Tensor | None]:
+    labels = _Labels(x, target, weight, **options)
+    return [cast(_weighed(labels.shares, -labels.for_each_term(grad, *divisor)), x.dtype), None, None]
+
+
+def _cross_entropy(logits: Tensor, target: Tensor, weight: Tensor | None, **options: Any) -> list[Tensor]:
+    """The log-sum is kept in two parts, since adding a large peak to it would round it."""
+    labels, working = _Labels(logits, target, weight, **options), options["working"]
+    peak = cast(largest(logits.detach(), axes=(labels.axis,)), working)
+    log_sum = log(total(exp(cast(logits, working) - labels.across(peak)), axes=(labels.axis,)))
+    shortfall = labels.across(peak) - cast(logits, working)  # the other way round, or it would be shared and stored
+    loss, *divisor = labels.loss("cross_entropy", labels.across(log_sum) + shortfall)
+    return [loss, peak, log_sum, *divisor]
+
+
+def _cross_entropy_backward(
+    grad: Tensor,
+    logits: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    peak: Tensor,
+    log_sum: Tensor,
+    *divisor: Tensor,
+    **options: Any,
+) -> list[Tensor | None]:
+    labels = _Labels(logits, target, weight, **options)
+    log_probabilities = cast(logits, peak.dtype) - labels.across(peak) - labels.across(log_sum)
+    each = labels.for_each_term(grad, *divisor)
+    errors = labels.of_whole_row(exp(log_probabilities)) - cast(labels.shares, peak.dtype)
+    by_target = labels.to_target(-each * log_probabilities) if labels.is_soft else None
+    return [cast(labels.counted(each * errors), logits.dtype), by_target, None]
+
+
+_nll = Fused(_nll_loss, _nll_backward)
+_categorical = Fused(_cross_entropy, _cross_entropy_backward)

@@ -1,12 +1,15 @@
 """Layers that only rearrange or resize."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from portanet.core.tensor import Tensor
+from portanet.nn import functional as F
+from portanet.nn.functional.upsampling import Mode
 from portanet.nn.module import Module
 from portanet.ops.operands import as_tensor
 
-__all__ = ["Flatten", "Identity"]
+__all__ = ["Flatten", "Identity", "Upsample"]
 
 
 class Identity(Module):
@@ -30,3 +33,28 @@ class Flatten(Module):
 
     def extra_repr(self) -> str:
         return f"start_dim={self.start_dim}, end_dim={self.end_dim}"
+
+
+class Upsample(Module):
+    """Resamples (batch, channels, *lengths) to `size`, or by `scale_factor`. See `functional.interpolate`."""
+
+    def __init__(
+        self,
+        size: int | Sequence[int] | None = None,
+        scale_factor: float | Sequence[float] | None = None,
+        mode: Mode = "nearest",
+        align_corners: bool | None = None,
+        recompute_scale_factor: bool | None = None,
+    ) -> None:
+        self.size, self.mode = size, mode
+        self.scale_factor = float(scale_factor) if isinstance(scale_factor, int) else scale_factor
+        self.align_corners, self.recompute_scale_factor = align_corners, recompute_scale_factor
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.interpolate(
+            x, self.size, self.scale_factor, self.mode, self.align_corners, self.recompute_scale_factor
+        )
+
+    def extra_repr(self) -> str:
+        amount = f"size={self.size}" if self.scale_factor is None else f"scale_factor={self.scale_factor}"
+        return f"{amount}, mode={self.mode!r}"
