@@ -52,7 +52,7 @@ def _classified(d: Draw, *, may_be_soft: bool = False) -> Call:
 
 
 def _loss(name: str, arguments: Callable[[Draw], Call], **options: Any) -> Record:
-    usual = {"tolerance": STATISTIC, "narrowest": float32, "floating": "dtypes" not in options}
+    usual: dict[str, Any] = {"tolerance": STATISTIC, "narrowest": float32, "floating": "dtypes" not in options}
     return Record(f"nn.functional.{name}", getattr(losses, name), arguments, **(usual | options))
 
 

@@ -244,8 +244,8 @@ def _classification(
     target = on_device_of(name, x, target, result_dtype([target]))
     if not x.dtype.is_float or target.dtype is bool_:
         raise DTypeError(
-            f"{name}: expected a float input with integer or float targets, not {x.dtype} with {target.dtype}; "
-            "convert them with astype"
+            f"{name}: expected float logits or log-probabilities with integer or float targets, not {x.dtype} with "
+            f"{target.dtype}; convert them with astype"
         )
     axis, is_soft = min(x.ndim - 1, 1), target.dtype.is_float
     if axis < 0 or not x.shape[axis] or target.shape != (x.shape if is_soft else with_length(x.shape, axis)):
