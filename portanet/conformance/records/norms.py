@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from portanet.conformance.calls import Call, ones
+from portanet.conformance.calls import Call, integers, ones
 from portanet.conformance.drawing import Draw
 from portanet.conformance.layouts import Array
 from portanet.conformance.record import FLOATS, Record
 from portanet.conformance.tolerances import Evidence, Tolerance
 from portanet.conformance.values import FINITE, MODERATE, Domain
 from portanet.layout import Shape
-from portanet.reference import norms
+from portanet.reference import norms, positions
 
 _FAR_FROM_ZERO = Domain(1000, 1008, beyond="nothing")  # where mean(x²) − mean(x)² has no digit left
 _VARIANCES = Domain(0.25, 4, beyond="nothing")
@@ -26,6 +26,11 @@ NORM = Tolerance(
     "norm",
     "(16 + 2 √n) ε of the result plus the largest parameter or 1, whatever the mean, since two sums round in turn.",
     _of_norm,
+)
+ANGLE = Tolerance(
+    "angle",
+    "(16 + 18 × 20) ε of twice the largest operand plus one, since `pow`'s 16 ulp go into angles of up to 20 radians.",
+    lambda seen: (16 + 18 * 20) * seen.epsilon * (2 * np.abs(seen.operands[0]).max(initial=0) + 1),
 )
 
 
@@ -67,6 +72,23 @@ def _batches(d: Draw) -> Call:
     return Call(x, *running, training=training, **_affine(d, (channels,)))
 
 
+def _sequence(d: Draw, width: int, **options: Any) -> Call:
+    leading, length = d.shape(range(3), elements=6), d.length(most=9)
+    shape = d.option((), (length,), (*[d.option(each, 1) for each in leading], length))
+    places = d.option(d.indices(shape, 11), d.integer(0, 11))
+    return Call(d.tensor((*leading, length, width), FINITE), **d.some(positions=places, base=50.0, **options))
+
+
+_NOT_POSITIONS: dict[type[Exception], list[Call]] = {
+    ValueError: [
+        Call(ones(4)),
+        Call(ones(3, 4), integers([0])),
+        Call(ones(2, 2, 3, 4), integers([[0, 1, 2]] * 2)),
+        Call(ones(2, 1, 4), integers([[0]] * 3)),
+        Call(ones(3, 4), base=0.0),
+    ],
+    TypeError: [Call(ones(3, 4), ones(3)), Call(ones(3, 4), 0.5), Call(ones(3, 4), [0, 1, 2])],
+}
 _NOT_ROWS = [Call(ones(2, 3), (2,)), Call(ones(3), ()), Call(ones(3), (3,), ones(1)), Call(ones(3), (3,), eps=-1.0)]
 
 RECORDS = [
@@ -97,5 +119,21 @@ RECORDS = [
                 Call(ones(3), ones(3), ones(3)),
             ]
         },
+    ),
+    Record(
+        "nn.functional.rotary",
+        positions.rotary,
+        lambda d: _sequence(d, 2 * d.length(most=5), interleaved=True),
+        ANGLE,
+        dtypes=FLOATS,
+        raises=_NOT_POSITIONS | {ValueError: [Call(ones(2, 3)), *_NOT_POSITIONS[ValueError]]},
+    ),
+    Record(
+        "nn.functional.sinusoidal_positions",
+        positions.sinusoidal_positions,
+        lambda d: _sequence(d, d.length(most=9)),
+        ANGLE,
+        dtypes=FLOATS,
+        raises=_NOT_POSITIONS,
     ),
 ]
