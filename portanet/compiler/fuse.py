@@ -45,8 +45,11 @@ class _Fuser:
         """
         groups: list[Group] = []
         readers: defaultdict[Node, list[tuple[Group, Read]]] = defaultdict(list)
+        results: defaultdict[Node, list[Node]] = defaultdict(list)
         for node in reversed(nodes):
-            if not node.is_computed:
+            if node.kind is Kind.RESULT:
+                results[node.inputs[0]].append(node)
+            if node.kind is Kind.RESULT or not node.is_computed:
                 continue
             group, stage = self._join_reader(node, readers.pop(node, [])) or self._open(node, groups)
             if node.kind in POINTWISE:
@@ -55,6 +58,8 @@ class _Fuser:
                 stage.strided |= _strided(node)
             else:
                 _anchor(group, node)
+                group.results = results.pop(node, [])
+                self.group_of |= dict.fromkeys(group.results, group)
             self.group_of[node], self.stage_of[node] = group, stage
             for read in group.reads_of(node, stage if node.kind in POINTWISE else None):
                 readers[read.source.base].append((group, read))
@@ -114,6 +119,8 @@ class _Fuser:
         assert group.body is not None
         if host.body is None or len(host.body.nodes) + len(group.body.nodes) > _MOST_NODES:
             return False
+        if group.site.phase not in (0, host.site.phase) and prod(group.body.shape) > _TINY:
+            return False  # what a backward pass computes again would be held from the forward pass on
         for source, read in needs:
             if source.position > host.position or (source is host and read.stage is None):
                 return False

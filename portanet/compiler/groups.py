@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from math import prod
 from typing import NamedTuple
 
-from portanet.compiler.nodes import Kind, Node
+from portanet.compiler.nodes import Kind, Node, Site
 from portanet.layout import Layout, Shape
 
 
@@ -54,13 +54,20 @@ class Group:
     feed: Stage | None = None
     operands: set[Node] = field(default_factory=set)
     """What the kernel may need an argument for."""
+    results: list[Node] = field(default_factory=list)
+    """Those of the anchor's further results that are used."""
     stores: list[Node] = field(default_factory=list)
+
+    @property
+    def site(self) -> Site:
+        return (self.anchor or next(self.nodes())).site
 
     def nodes(self) -> Iterator[Node]:
         for stage in filter(None, (self.body, self.feed)):
             yield from stage.nodes
         if self.anchor is not None:
             yield self.anchor
+        yield from self.results
 
     def reads(self) -> Iterator[Read]:
         for stage in filter(None, (self.body, self.feed)):

@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from portanet.compiler.groups import Group, Stage
-from portanet.compiler.nodes import FAULT_WORD, Kind, Node
+from portanet.compiler.nodes import FAULT_WORD, Kind, Node, Site
 from portanet.dtypes import DType, int64
+from portanet.engines.optional_specs import ContractionSpec
 from portanet.engines.scalar import (
     Accumulator,
     Apply,
@@ -24,7 +25,7 @@ from portanet.engines.scalar import (
     Store,
 )
 from portanet.engines.specs import GatherSpec, KernelSpec, MapSpec, MatmulSpec, ReduceSpec, ScatterSpec
-from portanet.layout import Layout, Shape, Strides, coalesce
+from portanet.layout import Layout, Shape, Strides, coalesce, contiguous
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Task:
     regions: list[tuple[Node, int]]
     scalars: list[Node | np.generic]
     writes: Sequence[Node]
-    layer: str
+    site: Site
     overwritable: Sequence[Node] = field(default_factory=list)
     """Buffers that it reads only at the point that it is writing."""
     is_copy: bool = False
@@ -51,7 +52,9 @@ class Task:
 
 def lower(group: Group, *, specialize: bool) -> list[Task]:
     anchor = group.anchor
-    kernel = _Kernel(specialize, (anchor or next(group.nodes())).layer)
+    kernel = _Kernel(specialize, group.site)
+    if anchor is not None and anchor.kind is Kind.KERNEL:
+        return [_lower_kernel(anchor, group.results, kernel)]
     if anchor is not None and group.body is None:
         return _lower_alone(anchor, group.feed, kernel)
     assert group.body is not None
@@ -63,20 +66,31 @@ def lower(group: Group, *, specialize: bool) -> list[Task]:
         spec = _reduce_spec(anchor, kernel.program(group.feed, result=anchor.inputs[0]), body)
     else:
         a, b = anchor.inputs
-        spec = _matmul_spec(kernel.operand(a), kernel.operand(b), a.shape[-1], body)
+        spec = _product_spec(kernel.operand(a), kernel.operand(b), anchor.detail, body)
     reads = [read for read in group.reads() if read.needs_value]
     elsewhere = {read.source.base for read in reads if read.stage is not group.body}
     in_step = dict.fromkeys(read.source.base for read in reads if read.source.base not in elsewhere)
     return [kernel.task(spec, group.stores, overwritable=list(in_step))]
 
 
+def _lower_kernel(node: Node, used: Sequence[Node], kernel: "_Kernel") -> Task:
+    build, results = node.detail
+    known = {0: node} | {each.detail: each for each in used}
+    # A result that nothing reads still needs somewhere to go.
+    writes = [
+        known.get(at) or Node(Kind.RESULT, dtype, contiguous(layout.shape))
+        for at, (dtype, layout) in enumerate(results)
+    ]
+    operands = [kernel.operand(each) for each in node.inputs]
+    operands += [kernel.operand(each, layout) for each, (_, layout) in zip(writes, results, strict=True)]
+    return kernel.task(build(*operands), writes)
+
+
 def _lower_alone(node: Node, feed: Stage | None, kernel: "_Kernel") -> list[Task]:
     """The kinds that take no epilogue."""
     if node.kind is Kind.HOST:
         call = HostCall(node.detail, tuple((source.dtype, source.shape) for source in node.inputs))
-        return [Task(call, [(each.base, 0) for each in (*node.inputs, node)], [], [node], node.layer)]
-    if node.kind is Kind.BLOCK:
-        return [kernel.task(node.detail(node.shape, *map(kernel.operand, (*node.inputs, node))), [node])]
+        return [Task(call, [(each.base, 0) for each in (*node.inputs, node)], [], [node], node.site)]
     if node.kind is Kind.GATHER:
         extent = node.inputs[0].shape[node.detail]
         source, indices, out = map(kernel.operand, (*node.inputs, node))
@@ -86,7 +100,7 @@ def _lower_alone(node: Node, feed: Stage | None, kernel: "_Kernel") -> list[Task
     target, *others = node.inputs
     tasks = []
     if target.base.kind is not Kind.UNDEFINED:
-        copier = _Kernel(kernel.specialize, node.layer)
+        copier = _Kernel(kernel.specialize, node.site)
         spec = _map_spec(copier.program(Stage(node.shape), stores=[(target, node, node.layout)]))
         tasks.append(copier.task(spec, [node], overwritable=[target.base] if target.is_whole else [], is_copy=True))
     if feed is not None:
@@ -101,15 +115,15 @@ def _lower_alone(node: Node, feed: Stage | None, kernel: "_Kernel") -> list[Task
 class _Kernel:
     """Hands out one kernel's region and scalar slots."""
 
-    def __init__(self, specialize: bool, layer: str) -> None:
+    def __init__(self, specialize: bool, site: Site) -> None:
         self.specialize = specialize
-        self._layer = layer
+        self._site = site
         self._regions: list[tuple[Node, int]] = []
         self._scalars: list[Node | np.generic] = []
 
     def task(self, spec: KernelSpec, writes: Sequence[Node], **details: Any) -> Task:
         spec = replace(spec, specialize=self.specialize)
-        return Task(spec, self._regions, self._scalars, writes, self._layer, **details)
+        return Task(spec, self._regions, self._scalars, writes, self._site, **details)
 
     def operand(self, node: Node, layout: Layout | None = None) -> Operand:
         layout = layout or node.layout
@@ -222,9 +236,21 @@ def _reduce_spec(node: Node, terms: ScalarProgram, epilogue: ScalarProgram) -> R
     return ReduceSpec(reduction, terms.over(kept + reduced, joined), epilogue.over(kept, outer[len(reads) :]))
 
 
-def _matmul_spec(a: Operand, b: Operand, depth: int, epilogue: ScalarProgram) -> MatmulSpec:
-    every = [a.strides, b.strides, *epilogue.strides()]
-    batch, leading = coalesce(epilogue.shape[:-2], [strides[:-2] for strides in every])
-    a_strides, b_strides, *others = (first + strides[-2:] for first, strides in zip(leading, every, strict=True))
-    epilogue = epilogue.over(batch + epilogue.shape[-2:], others)
-    return MatmulSpec(replace(a, strides=a_strides), replace(b, strides=b_strides), depth, epilogue)
+def _product_spec(a: Operand, b: Operand, nests: Sequence[Shape], epilogue: ScalarProgram) -> KernelSpec:
+    """Merge what can be merged of the batch, and of each nest of axes: the rows, the depth and the columns."""
+    rows, depth, columns = nests
+    start = len(epilogue.shape) - 2
+    a_cut, b_cut = start + len(rows), start + len(depth)
+    reads = list(epilogue.strides())
+    batch, (a_batch, b_batch, *leading) = coalesce(
+        epilogue.shape[:start], [strides[:start] for strides in (a.strides, b.strides, *reads)]
+    )
+    rows, (a_rows,) = coalesce(rows, [a.strides[start:a_cut]])
+    depth, (a_depth, b_depth) = coalesce(depth, [a.strides[a_cut:], b.strides[start:b_cut]])
+    columns, (b_columns,) = coalesce(columns, [b.strides[b_cut:]])
+    a, b = replace(a, strides=a_batch + a_rows + a_depth), replace(b, strides=b_batch + b_depth + b_columns)
+    others = [first + strides[start:] for first, strides in zip(leading, reads, strict=True)]
+    epilogue = epilogue.over(batch + epilogue.shape[start:], others)
+    if len(rows) == len(depth) == len(columns) == 1:
+        return MatmulSpec(a, b, depth[0], epilogue)
+    return ContractionSpec(a, b, rows, depth, columns, epilogue)

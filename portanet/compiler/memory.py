@@ -97,7 +97,7 @@ def plan_memory(
                 regions=tuple((buffers[node], offset) for node, offset in task.regions),
                 scalars=tuple(map(scalar_number, task.scalars)),
                 give_back=tuple(buffers[node] for node in dying if node.is_computed),
-                layer=task.layer,
+                layer=task.site.layer,
             )
         )
     return Plan(

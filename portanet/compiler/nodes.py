@@ -1,18 +1,18 @@
 """The compiler's graph. Nodes are immutable, and trust their arguments: ops validate, promote and broadcast."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from portanet.dtypes import DType, bool_, int32, int64
 from portanet.engines.faults import Fault
-from portanet.engines.specs import BlockSpec, Reduction, identity
+from portanet.engines.specs import KernelSpec, Reduction, identity
 from portanet.layout import Layout, Shape, contiguous
 
 
@@ -36,8 +36,10 @@ class Kind(Enum):
     GATHER = auto()
     SCATTER = auto()
     INSERT = auto()
-    BLOCK = auto()
+    KERNEL = auto()
     HOST = auto()
+    # A further result of a kernel.
+    RESULT = auto()
 
 
 IMMEDIATE = frozenset({Kind.CONSTANT, Kind.STEP, Kind.SCALAR, Kind.INDEX, Kind.UNDEFINED})
@@ -45,6 +47,20 @@ GIVEN = frozenset({Kind.INPUT, Kind.FAULT_WORD})
 POINTWISE = frozenset({Kind.APPLY, Kind.CHECK})
 
 _serials = itertools.count()
+
+
+class Site(NamedTuple):
+    """Where a node was asked for."""
+
+    layer: str = ""
+    phase: int = 0
+    """Zero, or the number of a backward pass or a recomputation. It is a barrier: nodes of different phases are never
+    merged, since what was computed twice on purpose, to save memory, would then be kept."""
+    is_offloaded: bool = False
+    """Whether the value is to wait in host memory for a later phase."""
+
+
+NOWHERE = Site()
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -56,7 +72,7 @@ class Node:
     detail: Any = None
     after: tuple["Node", ...] = ()
     """Effects that must happen first, though their values are not read."""
-    layer: str = ""
+    site: Site = NOWHERE
     serial: int = field(default_factory=_serials.__next__)
     """Grows with time, so sorting by it puts inputs first."""
 
@@ -161,11 +177,14 @@ def reduce(reduction: Reduction, node: Node, axes: tuple[int, ...]) -> Node:
     return _computed(Kind.REDUCE, node.dtype, kept, (_unfilled(node),), (reduction, axes))
 
 
-def matmul(a: Node, b: Node) -> Node:
-    shape = (*a.shape[:-1], b.shape[-1])
-    if a.shape[-1] == 0:
+def matmul(a: Node, b: Node, *, row_axes: int = 1, depth_axes: int = 1) -> Node:
+    """(*batch, *rows, *depth) by (*batch, *depth, *columns). The result has one axis of rows, and one of columns."""
+    rows_at, depth_at = len(a.shape) - depth_axes - row_axes, len(a.shape) - depth_axes
+    rows, depth, columns = a.shape[rows_at:depth_at], a.shape[depth_at:], b.shape[rows_at + depth_axes :]
+    shape = (*a.shape[:rows_at], prod(rows), prod(columns))
+    if 0 in depth:
         return constant(0, a.dtype, shape)
-    return _computed(Kind.MATMUL, a.dtype, shape, (in_memory(a), in_memory(b)))
+    return _computed(Kind.MATMUL, a.dtype, shape, (in_memory(a), in_memory(b)), (rows, depth, columns))
 
 
 def gather(source: Node, indices: Node, axis: int) -> Node:
@@ -187,9 +206,20 @@ def insert(target: Node, updates: Node, place: Layout) -> Node:
     return _computed(Kind.INSERT, target.dtype, target.shape, (_unfilled(target), _unfilled(updates)), place)
 
 
-def block(family: type[BlockSpec], *inputs: Node) -> Node:
-    """An optional family's kernel on (batch, rows, columns) inputs. The result is like the last of them."""
-    return _computed(Kind.BLOCK, inputs[-1].dtype, inputs[-1].shape, tuple(map(in_memory, inputs)), family)
+def kernel(
+    build: Callable[..., KernelSpec], inputs: Sequence[Node], results: Sequence[tuple[DType, Layout]]
+) -> list[Node]:
+    """One launch of the spec `build(*operands)`, whose operands are the inputs and then the results.
+
+    A result's layout may order its axes in any way, but leaves no gap. Nothing is empty.
+    """
+    (dtype, layout), *further = results
+    first = Node(Kind.KERNEL, dtype, contiguous(layout.shape), tuple(map(in_memory, inputs)), (build, tuple(results)))
+    others = [
+        Node(Kind.RESULT, dtype, contiguous(layout.shape), (first,), at)
+        for at, (dtype, layout) in enumerate(further, 1)
+    ]
+    return [view(node, layout) for node, (_, layout) in zip((first, *others), results, strict=True)]
 
 
 def host_call(

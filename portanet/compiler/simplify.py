@@ -18,7 +18,8 @@ def simplify(roots: Sequence[Node]) -> tuple[list[Node], list[Node]]:
     for node in _reachable(roots):
         inputs = tuple([became[source] for source in node.inputs])
         after = tuple([became[source] for source in node.after])
-        key = node if node.kind in _UNIQUE else (node.kind, node.dtype, node.layout, node.detail, inputs, after)
+        phase = node.site.phase if node.is_computed else 0
+        key = node if node.kind in _UNIQUE else (node.kind, node.dtype, node.layout, node.detail, inputs, after, phase)
         if key not in distinct:
             is_unchanged = inputs == node.inputs and after == node.after
             distinct[key] = node if is_unchanged else replace(node, inputs=inputs, after=after)

@@ -150,14 +150,15 @@ class Op:
 
 
 class Primitive(Op):
-    """An op whose body maps the compiler's nodes to a node."""
+    """An op whose body maps the compiler's nodes to a node, or to several."""
 
-    def __init__(self, body: Callable[..., Node], name: str | None = None) -> None:
+    def __init__(self, body: Callable[..., Node | list[Node]], name: str | None = None) -> None:
         super().__init__(body, name)
         self._rules, self._is_variadic = [None], True  # until it is given rules, no gradient flows through it
 
     def _record(self, trace: Trace, values: Sequence[Value], params: dict[str, Hashable]) -> Sequence[Value]:
-        return [trace.value(self._body(*map(trace.node, values), **params), values[0].device)]
+        results = self._body(*map(trace.node, values), **params)
+        return [trace.value(node, values[0].device) for node in ([results] if isinstance(results, Node) else results)]
 
 
 class View(Op):

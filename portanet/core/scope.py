@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from portanet.core.journal import Journal
+    from portanet.core.offload import Offload
     from portanet.core.precision import Precision
     from portanet.core.trace import Trace
     from portanet.engines.device import Device
@@ -28,6 +30,12 @@ class Scope(threading.local):
     """The name of a function that is being run again, and must give what it gave before."""
     layer: str = ""
     """The running module's name, for the profiler."""
+    phase: int = 0
+    """The number of the backward pass or recomputation that is running, or zero."""
+    offload: Offload | None = None
+    """The block of `offload_activations` that takes what the tape saves."""
+    journals: tuple[Journal, ...] = ()
+    """One for each `checkpoint` that is running."""
 
     @contextmanager
     def set(self, **modes: Any) -> Iterator[None]:

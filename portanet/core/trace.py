@@ -100,9 +100,17 @@ class Trace:
                 f"a function under jit runs on one device, but this one uses {self.device} and {device}; "
                 "move the tensors with to_device before the call"
             )
-        if not node.base.layer:
-            node.base.layer = scope.layer
+        self._place(node.base)
         return Traced(node, self, device)
+
+    def _place(self, node: Node) -> None:
+        """Note the site of a new node, and of any that were made on the way to it."""
+        site, pending = nodes.Site(scope.layer, scope.phase, scope.offload is not None), [node]
+        while pending:
+            node = pending.pop()
+            if node.site is nodes.NOWHERE and node.kind not in nodes.GIVEN:
+                node.site = site
+                pending += node.inputs
 
     def placeholder(self, like: Value) -> Traced:
         """An input of the graph, to be fed values like this one."""

@@ -5,6 +5,14 @@ from portanet.engines.disk_cache import DiskCache
 from portanet.engines.evaluate import Evaluator, host_view
 from portanet.engines.hooks import EngineFactory, hookimpl
 from portanet.engines.interface import INTERFACE_VERSION, Buffer, ComputeEngine, DeviceInfo, Kernel, Region
+from portanet.engines.optional_specs import (
+    Attention,
+    AttentionGradientSpec,
+    AttentionSpec,
+    CholeskySpec,
+    ContractionSpec,
+    TriangularSolveSpec,
+)
 from portanet.engines.registry import DeviceReport, available, survey
 from portanet.engines.scalar import (
     PRIMITIVES,
@@ -20,21 +28,12 @@ from portanet.engines.scalar import (
     ScalarProgram,
     Store,
 )
-from portanet.engines.specs import (
-    CholeskySpec,
-    GatherSpec,
-    KernelSpec,
-    MapSpec,
-    MatmulSpec,
-    ReduceSpec,
-    ScatterSpec,
-    TriangularSolveSpec,
-)
+from portanet.engines.specs import GatherSpec, KernelSpec, MapSpec, MatmulSpec, ReduceSpec, ScatterSpec
 
 __all__ = [
-    "INTERFACE_VERSION", "PRIMITIVES", "Accumulator", "Apply", "Buffer", "Check", "CholeskySpec",
-    "ComputeEngine", "Constant", "Device",
-    "DeviceInfo", "DeviceReport", "DiskCache", "EngineFactory", "Evaluator", "GatherSpec", "Index", "Instruction",
-    "Kernel", "KernelSpec", "Load", "MapSpec", "MatmulSpec", "Operand", "ReduceSpec", "Region", "Scalar",
-    "ScalarProgram", "ScatterSpec", "Store", "TriangularSolveSpec", "available", "hookimpl", "host_view", "survey",
+    "INTERFACE_VERSION", "PRIMITIVES", "Accumulator", "Apply", "Attention", "AttentionGradientSpec", "AttentionSpec",
+    "Buffer", "Check", "CholeskySpec", "ComputeEngine", "Constant", "ContractionSpec", "Device", "DeviceInfo",
+    "DeviceReport", "DiskCache", "EngineFactory", "Evaluator", "GatherSpec", "Index", "Instruction", "Kernel",
+    "KernelSpec", "Load", "MapSpec", "MatmulSpec", "Operand", "ReduceSpec", "Region", "Scalar", "ScalarProgram",
+    "ScatterSpec", "Store", "TriangularSolveSpec", "available", "hookimpl", "host_view", "survey",
 ]  # fmt: skip

@@ -1,11 +1,11 @@
-"""Kernel specs: the five families that every engine compiles, and those that it may offer.
+"""Kernel specs: the five families that every engine compiles.
 
 A spec is frozen and hashable, and says everything about a launch but its buffers, their offsets and its scalars.
 Nothing in it is empty, and its operands have been validated, promoted and broadcast.
 """
 
 from dataclasses import dataclass, field, fields
-from typing import ClassVar, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 import numpy as np
 
@@ -122,35 +122,3 @@ class ScatterSpec(KernelSpec):
     indices: Operand
     updates: Operand
     accumulate: bool
-
-
-@dataclass(frozen=True, slots=True)
-class BlockSpec(KernelSpec):
-    """An optional family on a batch of small `float32` or `float64` matrices, of at most `LARGEST` rows.
-
-    The result has `shape`, which is (batch, rows, columns). Larger problems are cut into these and matrix products.
-    """
-
-    LARGEST: ClassVar[int] = 32
-
-    shape: Shape
-
-
-@dataclass(frozen=True, slots=True)
-class CholeskySpec(BlockSpec):
-    """`out` is lower triangular, with zeros above, and `out @ out.T` is `a`, of which only the lower triangle is read.
-
-    If `a` is not positive definite, the diagonal of `out` holds a zero or a NaN.
-    """
-
-    a: Operand
-    out: Operand
-
-
-@dataclass(frozen=True, slots=True)
-class TriangularSolveSpec(BlockSpec):
-    """`tril(a) @ out` is `b`. What is above the diagonal of `a` is not read."""
-
-    a: Operand
-    b: Operand
-    out: Operand

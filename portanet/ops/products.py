@@ -6,6 +6,7 @@ from portanet.compiler import nodes
 from portanet.core.dispatch import Like, Op, Primitive
 from portanet.core.tensor import Operand, Tensor
 from portanet.dtypes import DType
+from portanet.engines.optional_specs import ContractionSpec
 from portanet.errors import ShapeError
 from portanet.ops.operands import common_shape, require, unify
 from portanet.ops.operation import operation
@@ -16,6 +17,22 @@ _product = Primitive(nodes.matmul).derivatives(
     a=lambda grad, b, like: _laid_out_like(like, grad, b.mT),
     b=lambda grad, a, like: _laid_out_like(like, a.mT, grad),
 )
+
+
+_contraction = Primitive(nodes.matmul, "contraction")
+
+
+def contract(a: Tensor, b: Tensor, *, row_axes: int, depth_axes: int) -> Tensor:
+    """(*batch, *rows, *depth) by (*batch, *depth, *columns), as (*batch, rows, columns). It has no derivative.
+
+    For an engine that cannot read such operands where they lie, they are copied into matrices.
+    """
+    if ContractionSpec in a.device.info.optional_families:
+        return _contraction(a, b, row_axes=row_axes, depth_axes=depth_axes)
+    rows_at, depth_at = a.ndim - depth_axes - row_axes, a.ndim - depth_axes
+    batch, rows, depth = a.shape[:rows_at], prod(a.shape[rows_at:depth_at]), prod(a.shape[depth_at:])
+    columns = prod(b.shape[rows_at + depth_axes :])
+    return _contraction(reshape(a, (*batch, rows, depth)), reshape(b, (*batch, depth, columns)))
 
 
 def _laid_out_like(operand: Like, left: Tensor, right: Tensor) -> Tensor:

@@ -4,15 +4,18 @@ Both halve a problem until it is small, so that nearly all the work is matrix pr
 the small blocks; for one that does not, they are done a column at a time with ordinary ops.
 """
 
+from functools import partial
 from math import prod
 
 from portanet.compiler import nodes
+from portanet.compiler.nodes import Node
 from portanet.core.dispatch import Op, Primitive
 from portanet.core.tensor import Tensor
 from portanet.core.transfer import step_number
 from portanet.dtypes import DType, int64
-from portanet.engines.specs import BlockSpec, CholeskySpec, TriangularSolveSpec
+from portanet.engines.optional_specs import BlockSpec, CholeskySpec, TriangularSolveSpec
 from portanet.errors import LinAlgError, ShapeError
+from portanet.layout import contiguous
 from portanet.ops.faults import check, promptly
 from portanet.ops.gathering import gather, with_length
 from portanet.ops.grids import tril, triu
@@ -26,7 +29,14 @@ from portanet.ops.views import diagonal, flip
 
 ROWS, COLUMNS = 1, 2  # of the stacks of matrices that the algorithms work on
 
-_block_kernel = Primitive(lambda *operands, family: nodes.block(family, *operands), "block")
+
+@Primitive
+def _block_kernel(*operands: Node, family: type[BlockSpec]) -> list[Node]:
+    """The result is like the last operand."""
+    dtype, shape = operands[-1].dtype, operands[-1].shape
+    if 0 in shape:
+        return [nodes.constant(0, dtype, shape)]
+    return nodes.kernel(partial(family, shape), operands, [(dtype, contiguous(shape))])
 
 
 def square_matrices(name: str, a: Tensor) -> Tensor:

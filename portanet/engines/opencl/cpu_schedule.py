@@ -4,9 +4,11 @@ from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple
 
+from portanet.dtypes import DType
 from portanet.engines.codegen import KernelWriter, Point, fill, walk
+from portanet.engines.opencl.attention import Crew
 from portanet.engines.opencl.dialect import OpenCLDialect
-from portanet.engines.opencl.matmul import StridedProduct
+from portanet.engines.opencl.matmul import Product
 from portanet.engines.opencl.schedule import (
     Body,
     Schedule,
@@ -15,6 +17,7 @@ from portanet.engines.opencl.schedule import (
     terms_adjoin,
 )
 from portanet.engines.opencl.source import KernelSource, constants, finish_kernel, template
+from portanet.engines.optional_specs import ContractionSpec
 from portanet.engines.specs import KernelSpec, MatmulSpec, ReduceSpec
 from portanet.layout import Shape
 
@@ -23,6 +26,7 @@ _PRODUCTS_WORTH_A_THREAD = 1 << 18
 _PACKING_COST = 12  # packing one number takes about as long as this many multiply-adds
 _MOST_SCRATCH_BYTES = 256 << 10
 _PANEL_BYTES = 128 << 10  # what stays in an L2 cache while the operands and the epilogue stream through it
+_LONGEST_TABLE = 1024
 _SHARES_PER_CORE = 4  # so that one slow core does not hold up the rest
 _TERMS_PER_LANE = 1024  # a longer running sum loses too many digits
 
@@ -51,7 +55,7 @@ class CpuSchedule(Schedule):
         writer = self.writer(spec)
         lanes = self._lanes if vectorize else 1
         lines, shares = self._share_out(writer, shape, cost, lanes, body)
-        return _finish(spec, writer, lines, shares)
+        return self.finish(spec, writer, lines, (shares, 1))
 
     def reduction_span(self, spec: ReduceSpec) -> int:
         span = _TERMS_PER_LANE * (self._lanes if terms_adjoin(spec) else 1)
@@ -92,10 +96,10 @@ class CpuSchedule(Schedule):
             f"const index_t last_term = min(first_term + {length}, (index_t){writer.size('terms', terms)});",
         ]
         lines, shares = self._share_out(writer, spec.epilogue.shape, span, result_lanes, one_result)
-        return _finish(spec, writer, bounds + lines, shares, parts=-(-terms // span))
+        return self.finish(spec, writer, bounds + lines, (shares, -(-terms // span)))
 
-    def matmul(self, spec: MatmulSpec, writer: KernelWriter) -> KernelSource:
-        product = StridedProduct(spec, writer)
+    def matmul(self, spec: MatmulSpec | ContractionSpec, writer: KernelWriter) -> KernelSource:
+        product = Product(spec, writer)
         lanes = self.vector_bytes // product.sum_dtype.itemsize
         tile_rows, tile_vectors = _REGISTER_TILES[self.vector_bytes]
         room = min(self.local_memory, _MOST_SCRATCH_BYTES) // product.sum_dtype.itemsize
@@ -108,8 +112,12 @@ class CpuSchedule(Schedule):
             return product.epilogue(f"vload{width}(0, {place})" if width > 1 else f"*({place})", coordinates[0], width)
 
         epilogue_lanes = lanes if can_vectorize(spec.epilogue) else 1
+        tables = _LONGEST_TABLE + 2 * lanes  # a packed vector may reach past the last row
         text = fill(
             template("matmul_cpu"),
+            tabulate_block=product.tabulate("row", "top", "height + PADDED_ROWS", tables)
+            + product.tabulate("column", "left", "width", tables),
+            tabulate_slab=product.tabulate("k", "front", "slab", most_depth),
             **product.template_parts(),
             n=lanes,
             vector=writer.dialect(lanes).type(product.sum_dtype),
@@ -134,7 +142,18 @@ class CpuSchedule(Schedule):
             ),
             prefetch=[f"PREFETCH({address});" for address in product.streams("(left + c)")],
         )
-        return _finish(spec, writer, text.splitlines(), _count(product, block))
+        return self.finish(spec, writer, text.splitlines(), (_count(product, block), 1))
+
+    def attention_crew(self, dtype: DType, rows: int) -> Crew:
+        """Two registers of rows at a time, so that each number that is loaded and broadcast serves two products."""
+        widest = min(2 * self.vector_bytes // dtype.itemsize, 16)
+        lanes = next(lanes for lanes in (widest, 4, 1) if lanes <= rows)
+        return Crew(members=1, lanes=lanes, run=self.vector_bytes // dtype.itemsize, local_memory=self.local_memory)
+
+    def finish(
+        self, spec: KernelSpec, writer: KernelWriter, body: list[str], groups: tuple[int, int], size: int = 1
+    ) -> KernelSource:
+        return finish_kernel(spec.name, writer, body, groups=groups, group_size=size, index_type="long")
 
     def _share_out(
         self, writer: KernelWriter, shape: Shape, cost: int, lanes: int, body: Body
@@ -151,7 +170,7 @@ class CpuSchedule(Schedule):
         loop = walk(writer, shape, ("begin", "end"), "i", lanes, lambda at, width: body(writer, Point(at, width)))
         return bounds + loop, -(-size // share)
 
-    def _block(self, product: StridedProduct, tile: _Block, most_depth: int, scratch: int) -> _Block:
+    def _block(self, product: Product, tile: _Block, most_depth: int, scratch: int) -> _Block:
         """The block that finishes soonest, counting idle cores, padding, and operands packed more than once."""
         work = prod(product.batch) * product.rows * product.columns * product.depth
         cores = min(self.compute_units, max(1, work // _PRODUCTS_WORTH_A_THREAD))
@@ -170,22 +189,21 @@ class CpuSchedule(Schedule):
         def widest(rows: int) -> int:
             """Scratch holds B's panels and the sums: the whole block's between slabs, or with one slab, a tile's."""
             fits = scratch // (depth + (tile.rows if is_one_slab else rows))
+            fits = min(fits, _LONGEST_TABLE) if product.is_nested("column") else fits
             return min(fits, _PANEL_BYTES // product.sum_dtype.itemsize // depth)
+
+        tallest = _LONGEST_TABLE if product.is_nested("row") else product.rows + tile.rows
 
         candidates = [
             _Block(rows, columns, depth)
-            for rows in even_parts(product.rows, product.rows + tile.rows if is_one_slab else most_depth, tile.rows)
+            for rows in even_parts(product.rows, tallest if is_one_slab else most_depth, tile.rows)
             for columns in even_parts(product.columns, widest(rows), tile.columns)
         ]
         return min(candidates, key=time)
 
 
-def _count(product: StridedProduct, block: _Block) -> int:
+def _count(product: Product, block: _Block) -> int:
     return prod(product.batch) * -(-product.rows // block.rows) * -(-product.columns // block.columns)
-
-
-def _finish(spec: KernelSpec, writer: KernelWriter, body: list[str], shares: int, parts: int = 1) -> KernelSource:
-    return finish_kernel(spec.name, writer, body, groups=(shares, parts), group_size=1, index_type="long")
 
 
 def _round_up(value: int, multiple: int) -> int:

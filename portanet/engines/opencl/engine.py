@@ -16,7 +16,14 @@ from portanet.engines.opencl.gpu_schedule import GpuSchedule
 from portanet.engines.opencl.runtime import Runtime
 from portanet.engines.opencl.schedule import Schedule
 from portanet.engines.opencl.source import KernelSource
-from portanet.engines.specs import CholeskySpec, KernelSpec, TriangularSolveSpec
+from portanet.engines.optional_specs import (
+    AttentionGradientSpec,
+    AttentionSpec,
+    CholeskySpec,
+    ContractionSpec,
+    TriangularSolveSpec,
+)
+from portanet.engines.specs import KernelSpec
 
 _REGION_BYTES = 16  # a pointer and an offset
 
@@ -43,7 +50,9 @@ class OpenCLEngine(ComputeEngine):
             memory=device.global_mem_size,
             max_buffer=device.max_mem_alloc_size,
             max_operands=min(DeviceInfo.max_operands, self._argument_limit // _REGION_BYTES - 1),
-            optional_families=frozenset({CholeskySpec, TriangularSolveSpec}),
+            optional_families=frozenset(
+                {ContractionSpec, AttentionSpec, AttentionGradientSpec, CholeskySpec, TriangularSolveSpec}
+            ),
             float64="cl_khr_fp64" in device.extensions.split(),
             subnormals=bool(device.single_fp_config & cl.device_fp_config.DENORM),
         )

@@ -3,25 +3,26 @@
 from dataclasses import dataclass
 from math import isqrt, prod
 
+from portanet.dtypes import DType
 from portanet.engines.codegen import KernelWriter, Point, fill, unravel
+from portanet.engines.opencl.attention import Crew, arrays_of
 from portanet.engines.opencl.dialect import OpenCLDialect
-from portanet.engines.opencl.matmul import StridedProduct
+from portanet.engines.opencl.matmul import Product, nests_of
 from portanet.engines.opencl.schedule import Body, Schedule, run_reduce_epilogue, terms_adjoin
 from portanet.engines.opencl.source import KernelSource, constants, finish_kernel, template
-from portanet.engines.scalar import ScalarProgram
-from portanet.engines.specs import (
+from portanet.engines.optional_specs import (
+    AttentionGradientSpec,
+    AttentionSpec,
     CholeskySpec,
-    GatherSpec,
-    KernelSpec,
-    MapSpec,
-    MatmulSpec,
-    ReduceSpec,
-    ScatterSpec,
+    ContractionSpec,
     TriangularSolveSpec,
 )
+from portanet.engines.scalar import ScalarProgram
+from portanet.engines.specs import GatherSpec, KernelSpec, MapSpec, MatmulSpec, ReduceSpec, ScatterSpec
 from portanet.layout import Shape, Strides, reach
 
 _GROUP_SIZE = 256
+_ATTENTION_GROUP_SIZE = 64  # each work-item holds whole rows in registers
 _ITEMS_PER_UNIT = 2048  # enough work-items in flight to hide a compute unit's memory latency
 _FEWEST_TERMS_PER_ITEM, _MOST_TERMS_PER_ITEM = 16, 1024
 _SLAB = 16
@@ -46,7 +47,7 @@ class GpuSchedule(Schedule):
             *locate,
             *body(writer, Point(coordinates)),
         ]
-        return _finish(spec, writer, lines, (-(-prod(shape) // self._group_size), 1), self._group_size)
+        return self.finish(spec, writer, lines, (-(-prod(shape) // self._group_size), 1), self._group_size)
 
     def reduction_span(self, spec: ReduceSpec) -> int:
         team = self._team(spec)
@@ -79,10 +80,10 @@ class GpuSchedule(Schedule):
             combine=writer.apply(spec.reduction, spec.dtype, "own", "other"),
             epilogue=run_reduce_epilogue(spec, writer, Point(result), "totals[me]"),
         )
-        return _finish(spec, writer, text.splitlines(), (-(-results // teams), -(-terms // span)), self._group_size)
+        return self.finish(spec, writer, text.splitlines(), (-(-results // teams), -(-terms // span)), self._group_size)
 
-    def matmul(self, spec: MatmulSpec, writer: KernelWriter) -> KernelSource:
-        product = StridedProduct(spec, writer)
+    def matmul(self, spec: MatmulSpec | ContractionSpec, writer: KernelWriter) -> KernelSource:
+        product = Product(spec, writer)
         side = _power_of_two_below(isqrt(self._group_size))
 
         def tiles(own: int) -> int:
@@ -109,7 +110,18 @@ class GpuSchedule(Schedule):
             multiply_add=product.multiply_add("a", "b[j]", "sums[i][j]"),
             epilogue=product.epilogue("sums[i][j]"),
         )
-        return _finish(spec, writer, text.splitlines(), (tiles(own), 1), side * side)
+        return self.finish(spec, writer, text.splitlines(), (tiles(own), 1), side * side)
+
+    def attention_crew(self, dtype: DType, rows: int) -> Crew:
+        return Crew(
+            members=min(_ATTENTION_GROUP_SIZE, self._group_size), lanes=1, run=1, local_memory=self.local_memory
+        )
+
+    def finish(
+        self, spec: KernelSpec, writer: KernelWriter, body: list[str], groups: tuple[int, int], size: int = 1
+    ) -> KernelSource:
+        index_type = "int" if _largest_index(spec) < _SAFE_IN_32_BITS else "long"  # GPUs are slow at 64-bit division
+        return finish_kernel(spec.name, writer, body, groups=groups, group_size=size, index_type=index_type)
 
     def _team(self, spec: ReduceSpec) -> int:
         """Work-items for each result. There are only a few choices, since each is another kernel to compile."""
@@ -118,13 +130,6 @@ class GpuSchedule(Schedule):
             return 1
         wanted = 8 if not terms_adjoin(spec) else 32 if terms < 1024 else _GROUP_SIZE
         return min(wanted, self._group_size)
-
-
-def _finish(
-    spec: KernelSpec, writer: KernelWriter, body: list[str], groups: tuple[int, int], size: int
-) -> KernelSource:
-    index_type = "int" if _largest_index(spec) < _SAFE_IN_32_BITS else "long"  # GPUs are much slower at 64-bit division
-    return finish_kernel(spec.name, writer, body, groups=groups, group_size=size, index_type=index_type)
 
 
 def _largest_index(spec: KernelSpec) -> int:
@@ -136,9 +141,11 @@ def _largest_index(spec: KernelSpec) -> int:
             programs = [program]
         case ReduceSpec(terms=terms, epilogue=epilogue):
             programs = [terms, epilogue]
-        case MatmulSpec(a, b, depth, epilogue):
-            *batch, rows, columns = epilogue.shape
-            programs, arrays = [epilogue], [((*batch, rows, depth), a.strides), ((*batch, depth, columns), b.strides)]
+        case MatmulSpec() | ContractionSpec():
+            programs, batch, (rows, depth, columns) = [spec.epilogue], spec.epilogue.shape[:-2], nests_of(spec)
+            arrays = [(batch + rows + depth, spec.a.strides), (batch + depth + columns, spec.b.strides)]
+        case AttentionSpec() | AttentionGradientSpec():
+            arrays = arrays_of(spec)
         case GatherSpec(shape, axis, extent, indexed, indices, other) | ScatterSpec(
             shape, axis, extent, indexed, indices, other
         ):

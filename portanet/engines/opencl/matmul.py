@@ -1,46 +1,99 @@
 """What the matmul templates share: the loaders through which they read their operands, and their arithmetic."""
 
+from math import prod
+from typing import NamedTuple
+
 from portanet.dtypes import DType, integer_type
-from portanet.engines.codegen import KernelWriter, Point, unravel
+from portanet.engines.codegen import KernelWriter, Point, block, unravel
+from portanet.engines.optional_specs import ContractionSpec
 from portanet.engines.scalar import Load, Operand, Store
 from portanet.engines.specs import MatmulSpec
+from portanet.layout import Shape, Strides, reach
 
 _ROWS, _COLUMNS = -2, -1
 _PAGE = 4096
+_SHORTEST_RUN = 4
 
 
-class StridedProduct:
-    """Describes a `MatmulSpec` to a template.
+class Nest(NamedTuple):
+    """The axes of an operand that one index of the product, `row`, `k` or `column`, runs over."""
 
-    A template knows its operands only as expressions in `row`, `k` and `column`, so any product that can say where its
-    elements are, a convolution for one, can stand in for this class.
+    name: str
+    shape: Shape
+    strides: Strides
+
+    @property
+    def is_flat(self) -> bool:
+        return len(self.shape) == 1
+
+    @property
+    def has_runs(self) -> bool:
+        """Whether neighbours lie side by side, but where an axis ends, and then further on."""
+        goes_forward = all(
+            stride > reach(self.shape[axis:], self.strides[axis:]) for axis, stride in enumerate(self.strides, 1)
+        )
+        return self.strides[-1] == 1 and goes_forward and (self.is_flat or self.shape[-1] >= _SHORTEST_RUN)
+
+    def offset(self, writer: KernelWriter, index: str) -> str:
+        """How far element number `index` lies from the first."""
+        terms = []
+        for axis in reversed(range(len(self.shape))):
+            stride = writer.size(f"{self.name}_stride{axis}", self.strides[axis])
+            length = writer.size(f"{self.name}_count{axis}", self.shape[axis]) if axis else ""
+            terms.append(f"{index} % {length} * {stride}" if axis else f"{index} * {stride}")
+            index = f"{index} / {length}"
+        return f"({' + '.join(reversed(terms))})"
+
+
+class Product:
+    """Describes a matrix product or a contraction to a template, which knows its operands only as expressions in
+    `row`, `k` and `column`.
+
+    Finding an element in a nest of several axes takes divisions. A template may have them done ahead, by `tabulate`.
     """
 
-    def __init__(self, spec: MatmulSpec, writer: KernelWriter) -> None:
+    def __init__(self, spec: MatmulSpec | ContractionSpec, writer: KernelWriter) -> None:
         self._spec = spec
         self._writer = writer
         *batch, self.rows, self.columns = spec.epilogue.shape
         self.batch = tuple(batch)
-        self.depth = spec.depth
+        rows, depth, columns = nests_of(spec)
+        self.depth = prod(depth)
         # Integers are summed unsigned, where overflow is defined to wrap.
         self.sum_dtype: DType = (
             spec.dtype if spec.dtype.is_float else integer_type(max(spec.dtype.itemsize, 4), signed=False)
         )
         self._unravel_batch, self._batch_coordinates = unravel(writer, "batch", self.batch, "batch")
-        self._a_axis, self._b_axis = _fast_axis(spec.a), _fast_axis(spec.b)
-        self.a_runs_deep = self._a_axis == _COLUMNS
+        a, b = spec.a.strides[len(batch) :], spec.b.strides[len(batch) :]
+        self._a = Nest("a_rows", rows, a[: len(rows)]), Nest("a_depth", depth, a[len(rows) :])
+        self._b = Nest("b_depth", depth, b[: len(depth)]), Nest("b_columns", columns, b[len(depth) :])
+        self._nests = {"row": self._a[:1], "k": (self._a[1], self._b[0]), "column": self._b[1:]}
+        self._tables: dict[str, str] = {}  # by nest, the index that its table starts at
+        self.a_runs_deep, self.b_runs_deep = _fast_axis(*self._a) == _COLUMNS, _fast_axis(*self._b) == _ROWS
         # Packing such rows would only copy them, unless they lie whole pages apart and so compete for one cache set.
-        row_bytes, is_dense = spec.a.strides[_ROWS] * spec.a.dtype.itemsize, spec.a.strides[_COLUMNS] == 1
-        self.a_is_plain = is_dense and spec.a.dtype is self.sum_dtype and row_bytes % _PAGE != 0
-        self.b_runs_deep = self._b_axis == _ROWS
+        is_dense = len(a) == 2 and a[_COLUMNS] == 1
+        self.a_is_plain = is_dense and spec.a.dtype is self.sum_dtype and a[_ROWS] * spec.a.dtype.itemsize % _PAGE != 0
+
+    def is_nested(self, index: str) -> bool:
+        return not all(nest.is_flat for nest in self._nests[index])
+
+    def tabulate(self, index: str, first: str, count: str, most: int) -> list[str]:
+        """Statements that work out where `count` values of `index` lie, from `first` on, for the loaders to look up."""
+        lines = []
+        for nest in self._nests[index]:
+            if not nest.is_flat:
+                self._tables[nest.name] = first
+                entry = f"{nest.name}[i] = {nest.offset(self._writer, f'({first} + i)')};"
+                lines += [f"index_t {nest.name}[{most}];", *block(f"for (int i = 0; i < {count}; i++)", [entry])]
+        return lines
 
     def load_a(self, lanes: int = 1) -> str:
         """The element at `(row, k)`, and its neighbours along the operand's fast axis."""
-        return self._load(self._spec.a, Point([*self._batch_coordinates, "(row)", "(k)"], lanes, self._a_axis))
+        return self._load(self._spec.a, self._a, ["(row)", "(k)"], lanes)
 
     def load_b(self, lanes: int = 1) -> str:
         """The element at `(k, column)`, and its neighbours along the operand's fast axis."""
-        return self._load(self._spec.b, Point([*self._batch_coordinates, "(k)", "(column)"], lanes, self._b_axis))
+        return self._load(self._spec.b, self._b, ["(k)", "(column)"], lanes)
 
     def multiply_add(self, a: str, b: str, total: str) -> str:
         return f"fma({a}, {b}, {total})" if self.sum_dtype.is_float else f"{a} * {b} + {total}"
@@ -69,11 +122,37 @@ class StridedProduct:
             "depth": self._writer.size("depth_count", self.depth),
         }
 
-    def _load(self, operand: Operand, point: Point) -> str:
-        return self._writer.dialect(point.lanes).convert(
-            self._writer.load(operand, point), self._spec.dtype, self.sum_dtype
+    def _load(self, operand: Operand, nests: tuple[Nest, Nest], indices: list[str], lanes: int) -> str:
+        axis, dialect = _fast_axis(*nests), self._writer.dialect(lanes)
+        steps = [nest.strides[0] if nest.is_flat else 1 for nest in nests]
+        matrix = Operand(operand.slot, operand.dtype, (*operand.strides[: len(self.batch)], *steps))
+        point = Point([*self._batch_coordinates, *map(self._coordinate, nests, indices)], lanes, axis)
+        loaded = dialect.convert(self._writer.load(matrix, point), self._spec.dtype, self.sum_dtype)
+        if lanes == 1 or nests[axis].is_flat:
+            return loaded
+        neighbours = [[*indices] for _ in range(lanes)]
+        for lane, neighbour in enumerate(neighbours):
+            neighbour[axis] = f"({indices[axis]} + {lane})"
+        singly = (
+            f"({dialect.type(self.sum_dtype)})({', '.join(self._load(operand, nests, at, 1) for at in neighbours)})"
         )
+        first, last = (self._coordinate(nests[axis], neighbours[lane][axis]) for lane in (0, -1))
+        return f"{last} - {first} == {lanes - 1} ? {loaded} : {singly}" if nests[axis].has_runs else singly
+
+    def _coordinate(self, nest: Nest, index: str) -> str:
+        if nest.is_flat:
+            return index
+        if nest.name in self._tables:
+            return f"{nest.name}[{index} - {self._tables[nest.name]}]"
+        return nest.offset(self._writer, index)
 
 
-def _fast_axis(operand: Operand) -> int:
-    return _ROWS if operand.strides[_ROWS] == 1 and operand.strides[_COLUMNS] != 1 else _COLUMNS
+def nests_of(spec: MatmulSpec | ContractionSpec) -> tuple[Shape, Shape, Shape]:
+    """The axes of the rows, of the depth and of the columns."""
+    if isinstance(spec, ContractionSpec):
+        return spec.rows, spec.depth, spec.columns
+    return spec.epilogue.shape[-2:-1], (spec.depth,), spec.epilogue.shape[-1:]
+
+
+def _fast_axis(rows: Nest, columns: Nest) -> int:
+    return _ROWS if rows.has_runs and not columns.has_runs else _COLUMNS

@@ -6,21 +6,21 @@ from dataclasses import dataclass, replace
 from math import prod
 from typing import TypeAlias
 
+from portanet.dtypes import DType
 from portanet.engines.codegen import KernelWriter, Point, block
 from portanet.engines.codegen.writer import WORKSPACE
+from portanet.engines.opencl import attention
 from portanet.engines.opencl.source import KernelSource
 from portanet.engines.opencl.triangular import cholesky, substitute
-from portanet.engines.scalar import Accumulator, Check, Load, Operand, ScalarProgram, Store
-from portanet.engines.specs import (
+from portanet.engines.optional_specs import (
+    AttentionGradientSpec,
+    AttentionSpec,
     CholeskySpec,
-    GatherSpec,
-    KernelSpec,
-    MapSpec,
-    MatmulSpec,
-    ReduceSpec,
-    ScatterSpec,
+    ContractionSpec,
     TriangularSolveSpec,
 )
+from portanet.engines.scalar import Accumulator, Check, Load, Operand, ScalarProgram, Store
+from portanet.engines.specs import GatherSpec, KernelSpec, MapSpec, MatmulSpec, ReduceSpec, ScatterSpec
 from portanet.errors import EngineError
 from portanet.layout import Shape, contiguous
 
@@ -43,12 +43,17 @@ class Schedule(ABC):
                 return [self._map(spec, program)], 0
             case ReduceSpec():
                 return self._reduce_in_passes(spec)
-            case MatmulSpec():
+            case MatmulSpec() | ContractionSpec():
                 return [self.matmul(spec, self.writer(spec))], 0
             case GatherSpec():
                 return [self._gather(spec)], 0
             case ScatterSpec():
                 return [self._scatter(spec)], 0
+            case AttentionSpec(attention=given):
+                return [self._attention(spec, attention.forward, given.queries)], 0
+            case AttentionGradientSpec(attention=given):
+                sides = (attention.query_gradient, given.queries), (attention.key_gradients, given.keys)
+                return [self._attention(spec, *side) for side in sides], 0
             case CholeskySpec():
                 return [
                     self.for_each(spec, spec.shape[:1], cholesky(spec), vectorize=False, cost=prod(spec.shape[1:]) * 4)
@@ -75,7 +80,24 @@ class Schedule(ABC):
         """Combine each `span` terms, and run the epilogue with `part` telling which they were."""
 
     @abstractmethod
-    def matmul(self, spec: MatmulSpec, writer: KernelWriter) -> KernelSource: ...
+    def matmul(self, spec: MatmulSpec | ContractionSpec, writer: KernelWriter) -> KernelSource: ...
+
+    @abstractmethod
+    def attention_crew(self, dtype: DType, rows: int) -> attention.Crew:
+        """Who works on a head's `rows` queries, or keys, in the arithmetic of `dtype`."""
+
+    @abstractmethod
+    def finish(
+        self, spec: KernelSpec, writer: KernelWriter, body: list[str], groups: tuple[int, int], size: int = 1
+    ) -> KernelSource:
+        """`body` as a kernel that runs in `groups` of `size` work-items."""
+
+    def _attention(
+        self, spec: AttentionSpec | AttentionGradientSpec, write: Callable[..., list[str]], rows: int
+    ) -> KernelSource:
+        writer, crew = self.writer(spec), self.attention_crew(spec.attention.query.dtype.arithmetic, rows)
+        groups = prod(spec.attention.batch) * -(-rows // (crew.members * crew.lanes))
+        return self.finish(spec, writer, write(spec, writer, crew), (groups, 1), crew.members)
 
     def _map(self, spec: MapSpec, program: ScalarProgram) -> KernelSource:
         def body(writer: KernelWriter, point: Point) -> list[str]:

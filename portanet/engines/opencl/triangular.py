@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from portanet.engines.codegen import KernelWriter, Point, fill
 from portanet.engines.opencl.source import template
-from portanet.engines.specs import BlockSpec, CholeskySpec, TriangularSolveSpec
+from portanet.engines.optional_specs import BlockSpec, CholeskySpec, TriangularSolveSpec
 
 
 def cholesky(spec: CholeskySpec) -> Callable[[KernelWriter, Point], list[str]]:

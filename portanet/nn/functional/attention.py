@@ -1,3 +1,109 @@
 """Attention."""
 
-__all__: list[str] = []
+from math import sqrt
+
+from portanet.core.tensor import Tensor
+from portanet.dtypes import bool_, promote
+from portanet.errors import ArgumentError, DTypeError, ShapeError
+from portanet.nn.functional.dropout import dropout
+from portanet.ops.attention import attend, weights
+from portanet.ops.casting import stable_dtype
+from portanet.ops.operands import as_real, common_shape, on_device_of, require, result_dtype, unify
+from portanet.ops.operation import operation
+from portanet.ops.pointwise import FLOATS
+from portanet.ops.primitives import broadcast, cast, reshape
+from portanet.ops.views import fitted
+
+__all__ = ["scaled_dot_product_attention"]
+
+_NAME = "scaled_dot_product_attention"
+
+
+@operation(compute="operands")
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """softmax(scale · query·keyᵀ + attn_mask) · value, where `scale` is by default 1/√depth.
+
+    `query` (..., heads, queries, depth), `key` (..., heads, keys, depth) and `value` (..., heads, keys, value_depth)
+    give (..., heads, queries, value_depth). `attn_mask` broadcasts to (..., heads, queries, keys). Floats are added,
+    and bools are true where a query may look. `is_causal` also hides the keys after number i from query i. A query that
+    sees no key gives zeros. With `enable_gqa`, keys and values have fewer heads, each serving a run of the query's.
+
+    The softmax is computed in the `stable` slot. The scores are kept for the backward pass only if there is dropout.
+    """
+    dtype, (query, key, value) = unify(_NAME, query, key, value)
+    require(_NAME, dtype, FLOATS)
+    if not 0 <= as_real(_NAME, dropout_p) <= 1:
+        raise ArgumentError(f"{_NAME}: dropout_p is {dropout_p}, and must be a probability from 0 to 1")
+    if (
+        min(query.ndim, key.ndim, value.ndim) < 2 + enable_gqa
+        or query.shape[-1] != key.shape[-1]
+        or key.shape[-2] != value.shape[-2]
+    ):
+        raise ShapeError(
+            f"{_NAME}: a query of shape {query.shape}, a key of {key.shape} and a value of {value.shape} do not fit; "
+            "pass (..., heads, queries, depth), (..., heads, keys, depth) and (..., heads, keys, value_depth)"
+        )
+    groups = _groups(query, key, value) if enable_gqa else 1
+    shared = [(*each.shape[:-3], query.shape[-3]) if groups > 1 else each.shape[:-2] for each in (key, value)]
+    batch = common_shape(_NAME, query.shape[:-2], *shared)
+    mask = _mask(attn_mask, query, (*batch, query.shape[-2], key.shape[-2]))
+
+    # The heads that share a key get an axis of their own, along which that key is broadcast and never copied.
+    split = (*batch[:-1], batch[-1] // groups, groups) if groups > 1 else batch
+    query = reshape(broadcast(cast(query, dtype), batch + query.shape[-2:]), split + query.shape[-2:])
+    key, value = (
+        broadcast(cast(each, dtype)[..., None, :, :] if groups > 1 else cast(each, dtype), split + each.shape[-2:])
+        for each in (key, value)
+    )
+    mask = None if mask is None else reshape(mask, split + mask.shape[-2:])
+    if dropout_p:
+        out = dropout(attention_weights(query, key, mask, is_causal, scale), dropout_p) @ value
+    else:
+        out = attend(query, key, value, mask, **_settings(query, is_causal, scale))[0]
+    return reshape(out, batch + out.shape[-2:])
+
+
+def attention_weights(
+    query: Tensor, key: Tensor, attn_mask: Tensor | None = None, is_causal: bool = False, scale: float | None = None
+) -> Tensor:
+    """The softmax inside `scaled_dot_product_attention`: (..., queries, keys), in the query's dtype."""
+    mask = _mask(attn_mask, query, (*query.shape[:-1], key.shape[-2]))
+    return cast(
+        weights(query, key, *([] if mask is None else [mask]), **_settings(query, is_causal, scale)), query.dtype
+    )
+
+
+def _settings(query: Tensor, is_causal: bool, scale: float | None) -> dict[str, object]:
+    return {
+        "scale": 1 / sqrt(query.shape[-1] or 1) if scale is None else float(as_real(_NAME, scale)),
+        "is_causal": bool(is_causal),
+        "working": promote(stable_dtype(query), query.dtype).arithmetic,
+    }
+
+
+def _groups(query: Tensor, key: Tensor, value: Tensor) -> int:
+    heads, fewer = query.shape[-3], key.shape[-3]
+    if fewer != value.shape[-3] or (heads != fewer and (not heads or not fewer or heads % fewer)):
+        raise ShapeError(
+            f"{_NAME}: {heads} query heads cannot be shared out among {fewer} key heads and {value.shape[-3]} value "
+            "heads; the last two must be equal, and divide the first"
+        )
+    return heads // fewer if fewer else 1
+
+
+def _mask(mask: Tensor | None, query: Tensor, shape: tuple[int, ...]) -> Tensor | None:
+    if mask is None:
+        return None
+    mask = on_device_of(_NAME, query, mask, result_dtype([mask]))
+    if mask.dtype is not bool_ and not mask.dtype.is_float:
+        raise DTypeError(f"{_NAME}: a mask of {mask.dtype} is ambiguous; pass bools (true to attend) or floats to add")
+    return broadcast(mask, fitted(f"{_NAME}: attn_mask", mask, shape))

@@ -5,8 +5,8 @@
 // by every panel, with the tile of sums held in vector registers.
 //
 // The operands are read only through A, B, and A_RUN, B_RUN, which give LANES neighbours along the operand's fast axis.
-// Packing absorbs transposes, strides and half precision. Past a ragged edge it repeats the last row or column, whose
-// sums are never stored, so the inner loop has no branch.
+// Packing absorbs transposes, strides, half precision and a convolution's windows, whose places come from tables. Past a
+// ragged edge it repeats the last row or column, whose sums are never stored, so the inner loop has no branch.
 #define A(row, k) ($load_a)
 #define B(k, column) ($load_b)
 #define A_RUN(row, k) ($load_a_run)
@@ -37,9 +37,11 @@ const index_t left = block % column_blocks * $block_columns;
 const int height = min(rows - top, (index_t)$block_rows);
 const int width = min(columns - left, (index_t)$block_columns);
 const int padded_width = (width + TILE_COLUMNS - 1) / TILE_COLUMNS * TILE_COLUMNS;
+$tabulate_block
 
 for (index_t front = 0; front < depth; front += $block_depth) {
     const int slab = min(depth - front, (index_t)$block_depth);
+    $tabulate_slab
 
     // Pack B: whole vectors first, then what is left of the slab one number at a time.
     const int vector_depth = B_RUNS_DEEP ? slab / LANES * LANES : slab;

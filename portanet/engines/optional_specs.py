@@ -1,0 +1,117 @@
+"""The kernel families that an engine may offer. For one that does not, the core uses the required five."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from portanet.dtypes import DType
+from portanet.engines.scalar import Operand, ScalarProgram
+from portanet.engines.specs import KernelSpec
+from portanet.layout import Shape
+
+
+@dataclass(frozen=True, slots=True)
+class ContractionSpec(KernelSpec):
+    """A matrix product whose rows, depth and columns each run over several axes, in row-major order.
+
+    `a` is (*batch, *rows, *depth), `b` is (*batch, *depth, *columns), and `epilogue.shape` is `batch`, then the number
+    of rows and that of columns. An operand's elements may overlap: a convolution is a contraction with the windows of
+    an image, and so are both its gradients.
+    """
+
+    a: Operand
+    b: Operand
+    rows: Shape
+    depth: Shape
+    columns: Shape
+    epilogue: ScalarProgram
+
+    @property
+    def dtype(self) -> DType:
+        return self.a.dtype.arithmetic
+
+
+@dataclass(frozen=True, slots=True)
+class Attention:
+    """The sizes and inputs of softmax(scale · query·keyᵀ + mask) · value.
+
+    `query` is (*batch, queries, depth), `key` is (*batch, keys, depth) and `value` is (*batch, keys, value_depth), all
+    of one float dtype, with neither depth over `DEEPEST`. `mask`, if any, is (*batch, queries, keys). A key is hidden
+    from a query, whatever its score, where the mask is false or −∞, and if `is_causal`, where it comes after the query.
+    """
+
+    DEEPEST: ClassVar[int] = 256
+
+    batch: Shape
+    queries: int
+    keys: int
+    depth: int
+    value_depth: int
+    scale: float
+    is_causal: bool
+    query: Operand
+    key: Operand
+    value: Operand
+    mask: Operand | None
+
+
+@dataclass(frozen=True, slots=True)
+class AttentionSpec(KernelSpec):
+    """`out` (*batch, queries, value_depth) is the attention, with zeros for a query that sees no key.
+
+    `peaks` (*batch, queries) gets each query's highest score, and `shares` gets 1 / Σ exp(score − peak). Both are zero
+    for a query that sees no key.
+    """
+
+    attention: Attention
+    out: Operand
+    peaks: Operand
+    shares: Operand
+
+
+@dataclass(frozen=True, slots=True)
+class AttentionGradientSpec(KernelSpec):
+    """The gradients of an `AttentionSpec`, from the cotangent `grad` of its `out`, its `peaks` and its `shares`.
+
+    `dots` (*batch, queries) is Σ grad · out along the value depth.
+    """
+
+    attention: Attention
+    grad: Operand
+    peaks: Operand
+    shares: Operand
+    dots: Operand
+    query_grad: Operand
+    key_grad: Operand
+    value_grad: Operand
+
+
+@dataclass(frozen=True, slots=True)
+class BlockSpec(KernelSpec):
+    """A family on a batch of small `float32` or `float64` matrices, of at most `LARGEST` rows.
+
+    The result has `shape`, which is (batch, rows, columns). Larger problems are cut into these and matrix products.
+    """
+
+    LARGEST: ClassVar[int] = 32
+
+    shape: Shape
+
+
+@dataclass(frozen=True, slots=True)
+class CholeskySpec(BlockSpec):
+    """`out` is lower triangular, with zeros above, and `out @ out.T` is `a`, of which only the lower triangle is read.
+
+    If `a` is not positive definite, the diagonal of `out` holds a zero or a NaN.
+    """
+
+    a: Operand
+    out: Operand
+
+
+@dataclass(frozen=True, slots=True)
+class TriangularSolveSpec(BlockSpec):
+    """`tril(a) @ out` is `b`. What is above the diagonal of `a` is not read."""
+
+    a: Operand
+    b: Operand
+    out: Operand

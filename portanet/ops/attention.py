@@ -1,0 +1,123 @@
+"""Attention, on operands that have been checked and broadcast. No score is kept for the backward pass."""
+
+from collections.abc import Callable, Sequence
+from math import inf
+
+from portanet.compiler import nodes
+from portanet.compiler.nodes import Node
+from portanet.core.dispatch import Op, Primitive, needs_gradient
+from portanet.core.fused import Fused
+from portanet.core.tensor import Tensor
+from portanet.dtypes import DType, bool_
+from portanet.engines.optional_specs import Attention, AttentionGradientSpec, AttentionSpec
+from portanet.engines.scalar import Operand
+from portanet.engines.specs import KernelSpec
+from portanet.layout import Layout, Shape, contiguous
+from portanet.ops.logic import where
+from portanet.ops.powers import exp
+from portanet.ops.primitives import cast, positions_along, spread, total
+from portanet.ops.reductions import largest
+
+
+@Op
+def weights(query: Tensor, key: Tensor, *mask: Tensor, scale: float, is_causal: bool, working: DType) -> Tensor:
+    """softmax(scale · query·keyᵀ + mask) in `working`, with zeros for a query that sees no key."""
+    scores = (cast(query, working) @ cast(key, working).mT) * scale
+    for each in mask:
+        bias = each if each.dtype is bool_ else cast(each, working)
+        scores = where(bias, scores, -inf) if each.dtype is bool_ else where(bias == -inf, -inf, scores + bias)
+    if is_causal:
+        scores = where(positions_along(scores, -1) <= positions_along(scores, -2), scores, -inf)
+    last = (scores.ndim - 1,)
+    peaks = largest(scores.detach(), axes=last)
+    powers = exp(scores - spread(where(peaks == -inf, 0, peaks), scores.shape, last))
+    sums = total(powers, axes=last)
+    return powers / spread(where(sums == 0, 1, sums), scores.shape, last)
+
+
+def _attend(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *, scale: float, is_causal: bool, working: DType
+) -> Sequence[Tensor]:
+    masks = [] if mask is None else [mask]
+    if _has_kernel(query, value, working) and not needs_gradient([query, key, value, *masks]):
+        out, *statistics = _kernel.several(query, key, value, *masks, scale=scale, is_causal=is_causal)
+        return [out, out, *statistics]
+    mixed = weights(query, key, *masks, scale=scale, is_causal=is_causal, working=working) @ cast(value, working)
+    return [cast(mixed, query.dtype)]
+
+
+def _attend_backward(
+    grad: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    *by_products: Tensor,
+    scale: float,
+    is_causal: bool,
+    working: DType,
+) -> Sequence[Tensor | None]:
+    masks, last = [] if mask is None else [mask], (grad.ndim - 1,)
+    wide_grad = cast(grad, working)
+    chances = weights(query, key, *masks, scale=scale, is_causal=is_causal, working=working)
+    slopes = wide_grad @ cast(value, working).mT
+    score_grad = chances * (slopes - spread(total(chances * slopes, axes=last), slopes.shape, last))
+    gradients: Sequence[Tensor]
+    if by_products:  # of the above, only what a mask's gradient needs is then computed, if that is wanted
+        out, peaks, shares = by_products
+        dots = total(wide_grad * cast(out, working), axes=last)
+        operands = grad, peaks, shares, dots, query, key, value, *masks
+        gradients = _gradient_kernel.several(*operands, scale=scale, is_causal=is_causal)
+    else:
+        query_grad, key_grad = score_grad @ cast(key, working) * scale, score_grad.mT @ cast(query, working) * scale
+        gradients = [cast(each, grad.dtype) for each in (query_grad, key_grad, chances.mT @ wide_grad)]
+    return [*gradients, None if mask is None or mask.dtype is bool_ else cast(score_grad, mask.dtype)]
+
+
+attend = Fused(_attend, _attend_backward)
+
+
+def _has_kernel(query: Tensor, value: Tensor, working: DType) -> bool:
+    is_offered = {AttentionSpec, AttentionGradientSpec} <= query.device.info.optional_families
+    fits = query.size > 0 and value.size > 0 and max(query.shape[-1], value.shape[-1]) <= Attention.DEEPEST
+    return is_offered and fits and working is query.dtype.arithmetic
+
+
+@Primitive
+def _kernel(query: Node, key: Node, value: Node, *mask: Node, scale: float, is_causal: bool) -> list[Node]:
+    describe = _describer(query, value, scale, is_causal)
+    statistic = query.dtype.arithmetic, contiguous(query.shape[:-1])
+    out = query.dtype, _ordered_as(query, (*query.shape[:-1], value.shape[-1]))
+
+    def build(*operands: Operand) -> KernelSpec:
+        return AttentionSpec(describe(*operands[:-3]), *operands[-3:])
+
+    return nodes.kernel(build, [query, key, value, *mask], [out, statistic, statistic])
+
+
+@Primitive
+def _gradient_kernel(*inputs: Node, scale: float, is_causal: bool) -> list[Node]:
+    """The inputs are the cotangent, the three statistics, and then those of `_kernel`."""
+    query, key, value = inputs[4:7]
+    describe = _describer(query, value, scale, is_causal)
+
+    def build(*operands: Operand) -> KernelSpec:
+        return AttentionGradientSpec(describe(*operands[4:-3]), *operands[:4], *operands[-3:])
+
+    return nodes.kernel(build, inputs, [(each.dtype, _ordered_as(query, each.shape)) for each in (query, key, value)])
+
+
+def _describer(query: Node, value: Node, scale: float, is_causal: bool) -> Callable[..., Attention]:
+    (*batch, queries, depth), (keys, value_depth) = query.shape, value.shape[-2:]
+
+    def describe(query: Operand, key: Operand, value: Operand, mask: Operand | None = None) -> Attention:
+        return Attention(tuple(batch), queries, keys, depth, value_depth, scale, is_causal, query, key, value, mask)
+
+    return describe
+
+
+def _ordered_as(query: Node, shape: Shape) -> Layout:
+    """A dense layout with the query's order of axes. Heads that were split off by a view are then joined by one."""
+    *leading, last = range(len(shape))
+    order = [*sorted(leading, key=lambda axis: -abs(query.layout.strides[axis])), last]
+    return contiguous(tuple(shape[axis] for axis in order)).permute([order.index(axis) for axis in range(len(shape))])

@@ -1,0 +1,133 @@
+"""Pooling over the last axes, on operands that have been checked."""
+
+from functools import reduce
+from itertools import product
+from math import inf, prod
+
+from portanet.core.dispatch import Op
+from portanet.core.tensor import Tensor
+from portanet.core.transfer import literal
+from portanet.dtypes import int32
+from portanet.engines.device import Device
+from portanet.layout import Shape
+from portanet.ops.arithmetic import add, maximum, minimum
+from portanet.ops.gathering import take_checked
+from portanet.ops.logic import where
+from portanet.ops.primitives import along, broadcast, cast, positions, reshape, select, spread, total
+from portanet.ops.reductions import is_extreme, largest, smallest
+from portanet.ops.windows import Sweeps, slide, unslide
+
+_FEW_TAPS = 9
+
+
+def _windowed(pooled: Shape, sweeps: Sweeps) -> tuple[Shape, tuple[int, ...]]:
+    """The shape of the windows that pool to this one, and its axes of taps."""
+    shape = (*pooled[: -len(sweeps)], *[each for sweep in sweeps for each in (sweep.windows, sweep.taps)])
+    return shape, tuple(range(len(pooled) - len(sweeps) + 1, len(shape), 2))
+
+
+def _are_few(sweeps: Sweeps) -> bool:
+    """A few taps are combined one by one. That is a map, and vectorises where so short a reduction would not."""
+    return prod(sweep.taps for sweep in sweeps) <= _FEW_TAPS
+
+
+def _taps(windows: Tensor, axes: tuple[int, ...]) -> list[Tensor]:
+    """Each tap of all the windows, in row-major order."""
+    shape = tuple([length for axis, length in enumerate(windows.shape) if axis not in axes])
+    choices = [
+        [range(tap, tap + 1) for tap in range(length)] if axis in axes else [range(length)]
+        for axis, length in enumerate(windows.shape)
+    ]
+    return [reshape(select(windows, ranges=ranges), shape) for ranges in product(*choices)]
+
+
+def _padded_low(x: Tensor, sweeps: Sweeps) -> Tensor:
+    return slide(x, sweeps, -inf if x.dtype.is_float else int(x.dtype.limits.min))
+
+
+def _tap_numbers(shape: Shape, axes: tuple[int, ...], device: Device) -> Tensor:
+    taps = tuple([length if axis in axes else 1 for axis, length in enumerate(shape)])
+    return cast(broadcast(reshape(positions(prod(taps), device), taps), shape), int32)
+
+
+@Op
+def max_pool(x: Tensor, *, sweeps: Sweeps) -> Tensor:
+    windows, (_, axes) = _padded_low(x, sweeps), _windowed(x.shape, sweeps)
+    return reduce(maximum, _taps(windows, axes)) if _are_few(sweeps) else largest(windows, axes=axes)
+
+
+@Op
+def _winners(x: Tensor, out: Tensor, *, sweeps: Sweeps) -> Tensor:
+    """The number of the first tap in each window that holds its maximum."""
+    windows, (shape, axes) = _padded_low(x, sweeps), _windowed(x.shape, sweeps)
+    winners = literal(prod(sweep.taps for sweep in sweeps), int32, x.device)
+    if not _are_few(sweeps):
+        return smallest(where(is_extreme(windows, out, axes), _tap_numbers(shape, axes, x.device), winners), axes=axes)
+    for number, tap in reversed(list(enumerate(_taps(windows, axes)))):
+        winners = where((tap == out) | (tap != tap), number, winners)
+    return winners
+
+
+@Op
+def _to_winners(grad: Tensor, winners: Tensor, *, sweeps: Sweeps) -> Tensor:
+    shape, axes = _windowed(grad.shape, sweeps)
+    has_won = _tap_numbers(shape, axes, grad.device) == spread(winners, shape, axes)
+    return unslide(where(has_won, spread(grad, shape, axes), 0), sweeps)
+
+
+max_pool.derivatives(
+    x=lambda grad, x, out, sweeps: _to_winners(grad, _winners(x.detach(), out.detach(), sweeps=sweeps), sweeps=sweeps)
+)
+
+
+def _counts(like: Tensor, sweeps: Sweeps, counts_padding: bool) -> Tensor | int:
+    """How many taps of each window lie on the axes, or on them and their padding."""
+    counts: Tensor | int = 1
+    for axis, sweep in enumerate(sweeps, like.ndim - len(sweeps)):
+        low, high = (
+            (0, sweep.length + 2 * sweep.before) if counts_padding else (sweep.before, sweep.before + sweep.length)
+        )
+        if low == 0 and sweep.span <= high:
+            counts = counts * sweep.taps
+        else:
+            starts = along(positions(sweep.windows, like.device), axis, like.ndim) * sweep.stride
+            counts = counts * (minimum(starts + sweep.taps, high) - maximum(starts, low))
+    return counts
+
+
+@Op
+def average_pool(x: Tensor, *, sweeps: Sweeps, counts_padding: bool, divisor: int | None) -> Tensor:
+    windows, (_, axes), wide = slide(x, sweeps), _windowed(x.shape, sweeps), x.dtype.arithmetic
+    if _are_few(sweeps):
+        sums = reduce(add, [cast(tap, wide) for tap in _taps(windows, axes)])
+    else:
+        sums = total(cast(windows, wide), axes=axes)
+    return cast(sums / (divisor or _counts(sums, sweeps, counts_padding)), x.dtype)
+
+
+@Op
+def _share_out(grad: Tensor, *, sweeps: Sweeps, counts_padding: bool, divisor: int | None) -> Tensor:
+    shares = cast(grad, grad.dtype.arithmetic) / (divisor or _counts(grad, sweeps, counts_padding))
+    return cast(unslide(spread(shares, *_windowed(grad.shape, sweeps)), sweeps), grad.dtype)
+
+
+average_pool.derivatives(
+    x=lambda grad, sweeps, counts_padding, divisor: _share_out(
+        grad, sweeps=sweeps, counts_padding=counts_padding, divisor=divisor
+    )
+)
+
+
+@Op
+def uneven_average_pool(x: Tensor, *, sizes: tuple[int, ...]) -> Tensor:
+    """Window t of n along an axis of length l runs from ⌊t·l / n⌋ up to ⌈(t + 1)·l / n⌉."""
+    pooled = cast(x, x.dtype.arithmetic)
+    for axis, count in enumerate(sizes, x.ndim - len(sizes)):
+        length, turns = x.shape[axis], reshape(positions(count, x.device), (count, 1))
+        starts, stops = turns * length // count, ((turns + 1) * length + count - 1) // count
+        places = starts + positions(-(-length // count) + 1, x.device)
+        trailing = (1,) * (x.ndim - 1 - axis)
+        windows = take_checked(pooled, minimum(places, length - 1), axis=axis)
+        sums = total(where(reshape(places < stops, places.shape + trailing), windows, 0), axes=(axis + 1,))
+        pooled = sums / reshape(stops - starts, (count, *trailing))
+    return cast(pooled, x.dtype)

@@ -1,0 +1,99 @@
+"""Sliding windows as views, which convolution and pooling are made of."""
+
+from collections.abc import Sequence
+from math import gcd
+from typing import NamedTuple, TypeAlias
+
+from portanet.compiler import nodes
+from portanet.compiler.nodes import Node
+from portanet.core.dispatch import Op, Primitive, View
+from portanet.core.tensor import Tensor
+from portanet.core.transfer import literal
+from portanet.layout import Layout, contiguous
+from portanet.ops.gathering import with_length
+from portanet.ops.primitives import cast, insert, part, ranges_of, reshape, select, zero
+
+
+class Sweep(NamedTuple):
+    """Along an axis of `length`, tap i of window t lies at t · stride + i · dilation − before.
+
+    There are `windows` of `taps` each. A place outside the axis is padding.
+    """
+
+    length: int
+    windows: int
+    taps: int
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0
+
+    @property
+    def span(self) -> int:
+        """The length that the windows cover, with the padding."""
+        return (self.windows - 1) * self.stride + (self.taps - 1) * self.dilation + 1
+
+
+Sweeps: TypeAlias = tuple[Sweep, ...]
+
+
+def slide(x: Tensor, sweeps: Sweeps, padding: float = 0) -> Tensor:
+    """The windows over the last axes of `x`: each of those becomes two, (windows, taps). Only padding takes a copy."""
+    x = _reframe(x, [(-sweep.before, sweep.span) for sweep in sweeps], padding)
+    for later, sweep in zip(reversed(range(len(sweeps))), sweeps, strict=True):
+        x = _unfold(x, axis=x.ndim - 1 - later, sweep=sweep)
+    return x
+
+
+def unslide(x: Tensor, sweeps: Sweeps) -> Tensor:
+    """The transpose of `slide`: each element is the sum of the taps that lie on it."""
+    for axis, sweep in enumerate(sweeps, x.ndim - 2 * len(sweeps)):
+        x = _fold(x, axis=axis, sweep=sweep)
+    return _reframe(x, [(sweep.before, sweep.length) for sweep in sweeps], 0)
+
+
+def _reframe(x: Tensor, frames: Sequence[tuple[int, int]], padding: float) -> Tensor:
+    """Along each of the last axes, what lies in a frame (start, length), which may reach past either end."""
+    frames = [*[(0, length) for length in x.shape[: x.ndim - len(frames)]], *frames]
+    kept = [range(max(start, 0), min(start + size, own)) for (start, size), own in zip(frames, x.shape, strict=True)]
+    inside, shape = select(x, ranges=tuple(kept)), tuple([size for _, size in frames])
+    if inside.shape == shape:
+        return inside
+    places = [range(each.start - start, each.stop - start) for each, (start, _) in zip(kept, frames, strict=True)]
+    return insert(literal(padding, x.dtype, x.device, shape), inside, ranges=tuple(places))
+
+
+def _windows(layout: Layout, *, axis: int, sweep: Sweep) -> Layout:
+    shape, step = with_length(layout.shape, axis, sweep.windows, sweep.taps), layout.strides[axis]
+    if 0 in shape:
+        return contiguous(shape)
+    steps = step * sweep.stride * (sweep.windows > 1), step * sweep.dilation * (sweep.taps > 1)
+    return Layout(shape, with_length(layout.strides, axis, *steps), layout.offset)
+
+
+_unfold = View(_windows)
+
+
+@Primitive
+def _lay(target: Node, windows: Node, *, axis: int, sweep: Sweep, first: int) -> Node:
+    """`target` with the taps from number `first` on in their places, which must not overlap."""
+    place = _windows(contiguous(target.shape), axis=axis, sweep=sweep)
+    taps = ranges_of(place.shape, axis + 1, slice(first, first + windows.shape[axis + 1]))
+    return nodes.insert(target, windows, place.select(taps))
+
+
+@Op
+def _fold(x: Tensor, *, axis: int, sweep: Sweep) -> Tensor:
+    shape = (*x.shape[:axis], sweep.span, *x.shape[axis + 2 :])
+    if sweep.taps == sweep.stride and sweep.dilation == 1:  # the windows tile the axis
+        return reshape(x, shape)
+    apart = sweep.stride // gcd(sweep.stride, sweep.dilation)  # so many taps in a row never land on one another
+    first, *others = [
+        _lay(zero(x, shape), part(x, axis + 1, slice(tap, tap + apart)), axis=axis, sweep=sweep, first=tap)
+        for tap in range(0, sweep.taps, apart)
+    ]
+    wide = x.dtype.arithmetic
+    return cast(sum([cast(each, wide) for each in others], cast(first, wide)), x.dtype) if others else first
+
+
+_unfold.derivatives(x=lambda grad, axis, sweep: _fold(grad, axis=axis, sweep=sweep))
+_fold.derivatives(x=lambda grad, axis, sweep: _unfold(grad, axis=axis, sweep=sweep))
