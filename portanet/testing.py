@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from portanet.core.precision import Precision
 from portanet.core.scope import scope
 from portanet.core.tensor import Tensor
 from portanet.core.values import share
@@ -15,6 +16,7 @@ from portanet.errors import ArgumentError
 from portanet.graph.transforms import derivatives
 from portanet.graph.trees import leaves, map_leaves
 from portanet.nn.module import Module
+from portanet.nn.ternary import BitLinear
 from portanet.ops.creation import asarray
 from portanet.ops.joining import concat
 from portanet.ops.random import get_rng_state, set_rng_state
@@ -34,6 +36,9 @@ def gradcheck(fn_or_module: Callable[..., Any], *inputs: Any, tolerance: float |
     random direction that covers the rest. Returns the largest error, relative to the tensor's largest gradient or to
     the largest output if that is more. An error over `tolerance` (1e-5, or 2e-2 in `float32`) raises `AssertionError`
     with the culprit.
+
+    A module's copy has that dtype in every slot, whatever its profile. The latent weights of a `BitLinear` are left
+    out, since a straight-through gradient is not meant to be the slope.
     """
     while isinstance(getattr(fn_or_module, "__wrapped__", None), Module):  # pn.jit(module)
         fn_or_module = vars(fn_or_module)["__wrapped__"]
@@ -49,7 +54,9 @@ def gradcheck(fn_or_module: Callable[..., Any], *inputs: Any, tolerance: float |
     }
     floats = list(checked.values())
     if isinstance(module, Module):
-        checked |= {f"parameter {name}": x for name, x in module.named_parameters() if x.requires_grad}
+        latent = {each.weight for each in module.modules() if isinstance(each, BitLinear)}
+        trained = [(name, x) for name, x in module.named_parameters() if x.requires_grad and x not in latent]
+        checked |= {f"parameter {name}": x for name, x in trained}
         floats += [x for x in (*module.parameters(), *module.buffers()) if x.dtype.is_float]
     if not checked:
         raise ArgumentError("gradcheck: there is no float input and no parameter to check")
@@ -57,6 +64,8 @@ def gradcheck(fn_or_module: Callable[..., Any], *inputs: Any, tolerance: float |
     step, usual_tolerance = _STEP_AND_TOLERANCE[dtype]
     for x in floats:
         x._value, x._grad = share(x.detach().astype(dtype)._value), None
+    for each in module.modules() if isinstance(module, Module) else ():
+        each._precision = Precision(param=dtype, compute=dtype, stable=dtype, optimizer=dtype)
     for x in checked.values():
         x.requires_grad = True
 
@@ -66,9 +75,9 @@ def gradcheck(fn_or_module: Callable[..., Any], *inputs: Any, tolerance: float |
     def terms() -> Tensor:
         """The outputs times random weights. A plain sum of them would hide a wrong transpose."""
         set_rng_state(random_state)
-        outputs = [
-            y.astype(dtype) for y in leaves(Tensor, fn(*map_leaves(Tensor, Tensor.copy, args))) if y.dtype.is_float
-        ]
+        with scope.set(precision=None):  # or a use_precision block would warn that the copy has another profile
+            result = fn(*map_leaves(Tensor, Tensor.copy, args))
+        outputs = [y.astype(dtype) for y in leaves(Tensor, result) if y.dtype.is_float]
         if not outputs:
             raise ArgumentError("gradcheck: the function returns no float tensor")
         weights[:] = weights or [asarray(rng.standard_normal(y.shape), dtype=dtype, device=y.device) for y in outputs]

@@ -2,7 +2,6 @@
 
 import functools
 import gc
-import json
 import pickle
 import sys
 import textwrap
@@ -15,7 +14,6 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import portanet as pn
-from portanet import nn, optim
 from portanet.core import placement
 from portanet.engines import DeviceInfo, plugins, registry
 from portanet.engines.cpu import CpuEngine
@@ -398,46 +396,3 @@ def test_a_trace_and_no_grad_belong_to_one_thread(cpu):
             return other_thread.submit(lambda: ((x * 2).item(), (x * 2).requires_grad)).result()
 
     assert meanwhile() == (2, True)
-
-
-# The profiler
-
-
-def test_launches_are_recorded_by_layer_forward_and_backward(cpu, run):
-    class Cube(nn.Module):
-        def forward(self, x):
-            return x**3
-
-    model, x = nn.Sequential(Cube(), nn.Linear(2, 2)), pn.ones((3, 2), requires_grad=True)
-    with pn.profile() as forward:
-        out = run(model)(x)
-    with pn.profile() as backward:
-        out.backward(x.detach())
-    optim.SGD(model.parameters()).step()
-    assert [each.layer for each in forward.kernels][:2] == ["Cube", "Linear"]
-    assert {each.layer for each in backward.kernels if "matmul" in each.name} == {"Linear"}
-    assert {each.layer for each in forward.kernels} == {"Cube", "Linear"}
-
-
-def test_the_table_and_the_trace(engine, tmp_path):
-    x = pn.asarray([1.0, 2.0])
-    with pn.profile() as outer:
-        with pn.profile() as inner:
-            x + x
-        x + x
-    assert (len(outer.kernels), len(inner.kernels)) == (2, 1)
-    assert all(each.seconds > 0 for each in outer.kernels)
-    heading, row = (line.split() for line in outer.table().splitlines())
-    assert heading == ["layer", "kernel", "launches", "ms", "share"]
-    assert (row[:3], row[4]) == (["-", outer.kernels[0].name, "2"], "100.0%")
-    outer.save_trace(tmp_path / "trace.json")
-    first, second = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
-    assert (first["name"], first["ph"], first["ts"]) == (outer.kernels[0].name, "X", 0)
-    assert second["ts"] >= first["dur"]
-
-
-def test_the_variable_prints_the_table_at_exit(python):
-    done = python("import portanet as pn; pn.exp(pn.asarray(1.0))", PORTANET_ENGINE="cpu", PORTANET_PROFILE=1)
-    assert done.stdout == ""
-    assert "launches" in done.stderr
-    assert "exp" in done.stderr

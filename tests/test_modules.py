@@ -131,6 +131,66 @@ def test_lenient_loading_reports_the_difference():
     assert (keys.missing_keys, keys.unexpected_keys, layer.bias.item()) == (["weight"], ["extra"], 1)
 
 
+def test_members_are_added_and_found_by_name():
+    model = nn.Sequential(Tied())
+    model.add_module("last", nn.ReLU())
+    model[0].register_parameter("gain", None)
+    model[0].register_parameter("gain", gain := nn.Parameter(pn.ones(1)))
+    assert (model.get_submodule(""), model.get_submodule("last")) == (model, model[1])
+    assert model.get_submodule("0.first") is model[0].first
+    assert model.get_parameter("0.gain") is gain
+    assert model.get_buffer("0.offset") is model[0].offset
+    names = [name for name, _ in model.named_parameters("net", remove_duplicate=False)]
+    assert names == ["net.0.gain", "net.0.first.weight", "net.0.first.bias", "net.0.second.weight"]
+    assert list(model.buffers(recurse=False)) == []
+
+
+class Holder(nn.Module):
+    def __init__(self, fill):
+        self.own, self.held = nn.Linear(1, 1), []
+        fill(self)
+
+
+@pytest.mark.parametrize(
+    ("fill", "message"),
+    [
+        (lambda self: self.held.append(nn.Linear(1, 1)), "Holder.held is a plain list, so the Linear.*nn.ModuleList"),
+        (lambda self: setattr(self, "held", {"a": nn.ReLU()}), "plain dict, so the ReLU.*nn.ModuleDict"),
+        (lambda self: setattr(self, "held", (self.own, [1, nn.ReLU()])), "plain tuple, so the ReLU"),
+        (lambda self: self.held.append(nn.Parameter(pn.ones(1))), "Parameter in it.*register_parameter"),
+    ],
+)
+def test_members_in_a_plain_container_warn_once(fill, message):
+    with pytest.warns(pn.PortanetWarning, match=message) as caught:
+        model = Holder(fill)
+    assert [each.filename for each in caught] == [__file__]
+    assert len(list(model.parameters())) == 2
+
+
+def test_a_list_that_is_filled_later_warns_when_parameters_are_asked_for():
+    model = nn.Sequential(Holder(lambda self: None))
+    model[0].held.append(nn.Linear(1, 1))
+    with pytest.warns(pn.PortanetWarning, match="Holder.held"):
+        list(model.parameters())
+
+
+def test_a_list_of_proper_members_does_not_warn():
+    class Derived(Holder):
+        def __init__(self):
+            super().__init__(lambda self: self.held.extend([nn.ReLU(), self.own.weight, self.held]))
+            self.net = nn.Sequential(self.held[0])
+
+    assert len(list(Derived().parameters())) == 2
+
+
+def test_a_module_cannot_contain_itself():
+    model = nn.Sequential(Tied())
+    for owner in (model, model[0].first):
+        with pytest.raises(ValueError, match="would make the module contain itself"):
+            owner.parent = model
+    assert len(list(model.modules())) == 4
+
+
 def test_sequential_is_a_sequence():
     a, b, c = nn.ReLU(), nn.Softmax(), nn.LogSoftmax()
     model = nn.Sequential(a, b, a)
@@ -160,6 +220,12 @@ def test_a_parameter_does_not_share_writes_with_its_source():
         (lambda: setattr(nn.Linear(1, 1), "weight", pn.ones((1, 1))), TypeError, "would not be trained"),
         (lambda: setattr(Tied(), "offset", 1.0), TypeError, "offset is a buffer"),
         (lambda: Tied().register_buffer("count", 0), TypeError, "count must be a tensor"),
+        (lambda: Tied().register_parameter("gain", pn.ones(1)), TypeError, "gain must be an nn.Parameter"),
+        (lambda: Tied().add_module("a.b", nn.ReLU()), ValueError, "has no dot"),
+        (lambda: Tied().add_module("forward", nn.ReLU()), ValueError, "already has an attribute forward"),
+        (lambda: Tied().get_submodule("first.weight"), AttributeError, "Linear has no submodule 'weight'; it has none"),
+        (lambda: Tied().get_parameter("first.gain"), AttributeError, "no parameter 'gain'; it has weight, bias"),
+        (lambda: Tied().to(pn.float16), TypeError, "use with_precision"),
         (lambda: nn.Linear(3, 2)(pn.ones((4, 5))), ValueError, r"\(4, 5\) does not fit a weight of shape \(2, 3\)"),
         (lambda: F.mse_loss(pn.ones((4, 1)), pn.ones(4)), ValueError, "broadcasting would compare the wrong pairs"),
         (lambda: F.mse_loss(pn.ones(4), pn.ones(4), reduction="avg"), ValueError, "'avg' is not a reduction"),

@@ -7,6 +7,7 @@ from portanet.core.scope import scope
 from portanet.core.tensor import Tensor
 from portanet.core.trace import forbid
 from portanet.core.values import Value, share
+from portanet.dtypes import DType
 from portanet.errors import DTypeError
 
 
@@ -33,6 +34,12 @@ class Parameter(Tensor):
     @property
     def precision(self) -> Precision:
         return self._precision
+
+    def _convert(self, precision: Precision, dtype: DType) -> None:
+        """Take another profile, with floats stored as `dtype`. The gradient is dropped."""
+        self._precision, self._grad = precision, None
+        if self.dtype.is_float:
+            self._value = share(self.detach().astype(dtype, copy=False)._value)
 
     def _twin(self, value: Value) -> Self:
         twin = super()._twin(value)

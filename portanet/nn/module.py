@@ -1,48 +1,48 @@
 """The base of all layers."""
 
+import copy
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from textwrap import indent
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
-from portanet.core import lost_writes
-from portanet.core.parameter import Parameter
 from portanet.core.placement import DeviceLike, as_device
-from portanet.core.precision import DEFAULT, Precision
+from portanet.core.precision import DEFAULT, Precision, PrecisionLike, as_precision
 from portanet.core.scope import scope
 from portanet.core.symbol import Symbol, holds_symbol
 from portanet.core.tensor import Tensor
 from portanet.core.trace import forbid
 from portanet.core.values import share
-from portanet.errors import ArgumentError, DTypeError, PortanetWarning
-from portanet.nn.watched import Watched, forbid_change
-from portanet.ops.creation import asarray
+from portanet.dtypes import DType, DTypeLike
+from portanet.errors import DTypeError, PortanetWarning
+from portanet.nn import layer_paths
+from portanet.nn.hooks import Hookable
+from portanet.nn.precisions import check_support, convert
+from portanet.nn.state import Stateful
 
 
-class IncompatibleKeys(NamedTuple):
-    missing_keys: list[str]
-    unexpected_keys: list[str]
-
-
-class Module(Watched):
+class Module(Stateful, Hookable):
     """A layer: `Parameter` attributes, submodules, and a `forward`. Nothing needs registering."""
+
+    precision_support: ClassVar[Mapping[str, Collection[DTypeLike]]] = {}
+    """For each slot that a class narrows, the values that it can be built with."""
 
     training: bool
     _precision: Precision
-    _members: tuple[tuple[str, Any], ...]
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+    def __new__(cls, *args: Any, _precision: Precision | None = None, **kwargs: Any) -> Self:
+        precision = _precision or scope.precision or DEFAULT
+        check_support(cls, precision)
         self = super().__new__(cls)
-        vars(self).update(training=True, _members=(), _precision=scope.precision or DEFAULT)
+        vars(self).update(training=True, _precision=precision)
         return self
+
+    def __getnewargs_ex__(self) -> tuple[tuple[()], dict[str, Any]]:
+        """A copy has the original's profile, in whatever block it is made."""
+        return (), {"_precision": self._precision}
 
     def __init__(self) -> None:
         """There is nothing to set up, so a subclass that forgets to call this still works."""
-
-    @property
-    def precision(self) -> Precision:
-        """The profile that the module was built under, and that its `forward` runs with."""
-        return self._precision
 
     def _no_forward(self, *args: Any, **kwargs: Any) -> Any:
         raise DTypeError(f"{type(self).__name__} cannot be called, as it has no forward method; define one")
@@ -52,92 +52,46 @@ class Module(Watched):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if Symbol.is_in_use and holds_symbol((*args, *kwargs.values())):  # forward may ask for shapes, so it waits too
             return Symbol(self, args, kwargs, name=type(self).__name__)
-        if scope.precision is not None and scope.slots is None and scope.precision != self._precision:
+        precision, slots, layer = self._precision, scope.slots, scope.layer
+        if slots is None and scope.precision is not None and scope.precision != precision:
             warnings.warn(
                 f"use_precision has no effect on calling {type(self).__name__}, which keeps the precision that it was "
-                "built under; build it inside the block",
+                "built under; build it inside the block, or convert it with with_precision",
                 PortanetWarning,
                 stacklevel=2,
             )
-        with scope.set(slots=self._precision, layer=type(self).__name__):
-            return self.forward(*args, **kwargs)
+        scope.slots, scope.layer = precision, layer_paths.inside(layer, self)  # scope.set would double a call's cost
+        try:
+            return self._call_with_hooks(self.forward, args, kwargs) if self._hooks else self.forward(*args, **kwargs)
+        finally:
+            scope.slots, scope.layer = slots, layer
 
-    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
-        """Add a tensor attribute that is not trained, but moves with the module and, if `persistent`, is saved."""
-        if not isinstance(tensor, Tensor | None):
-            raise DTypeError(f"register_buffer: {name} must be a tensor or None, not {type(tensor).__name__}")
-        forbid_change(self, f"adding the buffer {name}")
-        setattr(self, name, tensor)
-        self._buffers[name] = persistent
+    # Precision
 
-    # The tree
+    @property
+    def precision(self) -> Precision:
+        """The profile that the module was built under, and that its `forward` runs with."""
+        return self._precision
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        for_parameter = isinstance(vars(self).get(name), Parameter) and not isinstance(value, Parameter)
-        if for_parameter and isinstance(value, Tensor):
-            raise DTypeError(
-                f"{type(self).__name__}.{name} is a parameter, and a plain tensor in its place would not be trained; "
-                f"wrap it in nn.Parameter, or under pn.no_grad() write {name}[...] = value"
-            )
-        if name in vars(self)["_buffers"] and not isinstance(value, Tensor | None):
-            raise DTypeError(f"{type(self).__name__}.{name} is a buffer; assign a tensor or None, not {value!r}")
-        super().__setattr__(name, value)
-        self._find_members()
+    def with_precision(self, precision: PrecisionLike, *, nested: bool = False) -> Self:
+        """A copy with another profile, and with its parameters stored accordingly. It has no gradients yet.
 
-    def __delattr__(self, name: str) -> None:
-        super().__delattr__(name)
-        self._find_members()
+        Submodules whose profile is not this module's keep their own, unless `nested` is true. Buffers are never made
+        half precision: those of the `stable` slot's dtype follow that slot, and the others stay as they are.
+        """
+        forbid("converting a module", "call with_precision before the call")
+        twin = copy.deepcopy(self)
+        convert(twin, as_precision(precision), nested=nested)
+        return twin
 
-    def _find_members(self) -> None:
-        """Keep them listed in one attribute, so that jit notices a change without searching on every call."""
-        members = tuple([item for item in vars(self).items() if isinstance(item[1], Module | Parameter)])
-        vars(self)["_members"] = members
+    @classmethod
+    def _weights_are_ternary(cls, precision: Precision) -> bool:
+        """Whether the class acts on `param="ternary"`. The others see `float32` there."""
+        return False
 
-    def _submodules(self) -> list[tuple[str, "Module"]]:
-        return [(name, member) for name, member in self._members if isinstance(member, Module)]
-
-    def _walk(self, prefix: str = "") -> Iterator[tuple[str, "Module"]]:
-        """Every module under every path to it."""
-        yield prefix, self
-        for name, child in self._submodules():
-            yield from child._walk(_joined(prefix, name))
-
-    def _own_parameters(self) -> list[tuple[str, Parameter]]:
-        return [(name, member) for name, member in self._members if isinstance(member, Parameter)]
-
-    def _own_buffers(self, *, saved_only: bool = False) -> list[tuple[str, Tensor]]:
-        buffers = [
-            (name, getattr(self, name)) for name, is_saved in self._buffers.items() if is_saved or not saved_only
-        ]
-        return [(name, buffer) for name, buffer in buffers if buffer is not None]
-
-    def _gather(self, own: Callable[["Module"], list[tuple[str, Any]]]) -> Iterator[tuple[str, Any]]:
-        return ((_joined(path, name), member) for path, module in self._walk() for name, member in own(module))
-
-    def named_children(self) -> Iterator[tuple[str, "Module"]]:
-        return _once_each(iter(self._submodules()))
-
-    def children(self) -> Iterator["Module"]:
-        return (child for _, child in self.named_children())
-
-    def named_modules(self) -> Iterator[tuple[str, "Module"]]:
-        return _once_each(self._walk())
-
-    def modules(self) -> Iterator["Module"]:
-        return (module for _, module in self.named_modules())
-
-    def named_parameters(self, *, recurse: bool = True) -> Iterator[tuple[str, Parameter]]:
-        """Each parameter once, even if it is tied, under its first name. With `recurse`, the submodules' too."""
-        return _once_each(self._gather(Module._own_parameters) if recurse else iter(self._own_parameters()))
-
-    def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
-        return (parameter for _, parameter in self.named_parameters(recurse=recurse))
-
-    def named_buffers(self) -> Iterator[tuple[str, Tensor]]:
-        return _once_each(self._gather(Module._own_buffers))
-
-    def buffers(self) -> Iterator[Tensor]:
-        return (buffer for _, buffer in self.named_buffers())
+    def _storage_dtype(self, name: str, precision: Precision) -> DType:
+        """What the parameter `name` is stored as under a profile."""
+        return precision.param
 
     # Changes to the whole tree
 
@@ -170,57 +124,16 @@ class Module(Watched):
     def to(self, device: DeviceLike) -> Self:
         """Move the parameters, their gradients and the buffers. They stay the same objects."""
         forbid("moving a module", "move it before the call")
+        if isinstance(device, DType):
+            raise DTypeError(f"to: {device} is not a device; for a copy in other dtypes, use with_precision")
         target = as_device(device)
         tensors: list[Tensor] = [*self.parameters(), *self.buffers()]
         tensors += [tensor.grad for tensor in tensors if tensor.grad is not None]
         # All first, so that a failure changes nothing.
         moved = [tensor.detach().to_device(target) for tensor in tensors]
-        for tensor, copy in zip(tensors, moved, strict=True):
-            tensor._value = share(copy._value)
+        for tensor, there in zip(tensors, moved, strict=True):
+            tensor._value = share(there._value)
         return self
-
-    # Saving
-
-    def _state(self) -> dict[str, Tensor]:
-        return dict(self._gather(lambda module: [*module._own_parameters(), *module._own_buffers(saved_only=True)]))
-
-    def state_dict(self) -> dict[str, Tensor]:
-        """A snapshot of the parameters and buffers, by name. Later training does not change it."""
-        snapshot = {name: tensor.detach() for name, tensor in self._state().items()}
-        for tensor in snapshot.values():
-            tensor._taken_from = lost_writes.STATE_DICT
-        return snapshot
-
-    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> IncompatibleKeys:
-        """Copy tensors or arrays in by name, converting to each one's dtype and device. On any error nothing changes.
-
-        Unless `strict` is false, every name must be on both sides.
-        """
-        own = self._state()
-        keys = IncompatibleKeys(
-            [key for key in own if key not in state_dict], [key for key in state_dict if key not in own]
-        )
-        given = {
-            name: asarray(state_dict[name], dtype=tensor.dtype, device=tensor.device).detach()
-            for name, tensor in own.items()
-            if name in state_dict
-        }
-        problems = [
-            f"{name} has shape {value.shape}, not {own[name].shape}"
-            for name, value in given.items()
-            if value.shape != own[name].shape
-        ]
-        if strict:
-            problems += [f"{name} is missing" for name in keys.missing_keys]
-            problems += [f"{name} is not in the model" for name in keys.unexpected_keys]
-        if problems:
-            raise ArgumentError(
-                f"load_state_dict: nothing was loaded into {type(self).__name__}, because {'; '.join(problems)}. "
-                "Build the model that was saved, or pass strict=False to skip names that are on one side only"
-            )
-        for name, value in given.items():
-            own[name]._live()._value = share(value._live()._value)
-        return keys
 
     def extra_repr(self) -> str:
         """What `repr` shows of the module's own settings."""
@@ -232,15 +145,3 @@ class Module(Watched):
             "\n" + indent("\n".join(lines), "  ") + "\n" if self._submodules() or len(lines) > 1 else "".join(lines)
         )
         return f"{type(self).__name__}({inside})"
-
-
-def _joined(prefix: str, name: str) -> str:
-    return f"{prefix}.{name}" if prefix else name
-
-
-def _once_each(named: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
-    seen: dict[int, object] = {}
-    for name, member in named:
-        if id(member) not in seen:
-            seen[id(member)] = member
-            yield name, member

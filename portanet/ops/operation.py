@@ -18,13 +18,16 @@ _OUR_NAMES = {"dim": "axis", "dims": "axes", "keepdim": "keepdims"}
 
 
 def operation(
-    compute: Literal["parameters", "operands", "nothing"] = "parameters", *, pytorch_names: bool = False
+    compute: Literal["parameters", "operands", "picked", "nothing"] = "parameters", *, pytorch_names: bool = False
 ) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Make a function a public op. `compute` says which arguments a `forward` reads in its `compute` dtype.
 
+    "picked" is "parameters" for an op that only picks elements out of one. The result is converted instead, which gives
+    the same values without a copy of the whole table.
+
     Unless it takes `pytorch_names`, as `nn` does, it answers `dim=` with the name to use.
     """
-    governed = {"parameters": Parameter, "operands": Tensor, "nothing": None}[compute]
+    governed = {"parameters": Parameter, "operands": Tensor}.get(compute)
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
         @wraps(function)
@@ -34,18 +37,31 @@ def operation(
                 raise DTypeError(f"{function.__name__}: there is no argument {wrong}=; write {_OUR_NAMES[wrong]}=")
             if Symbol.is_in_use and holds_symbol((*args, *kwargs.values())):
                 return cast(R, Symbol(op, args, kwargs))
-            if governed is not None and (slots := scope.slots) is not None:
+            slots = scope.slots
+            if slots is not None and governed is not None:
                 args = tuple([_read_as(arg, governed, slots.compute) for arg in args])
                 kwargs = {name: _read_as(arg, governed, slots.compute) for name, arg in kwargs.items()}
             try:
-                return function(*args, **kwargs)
+                result = function(*args, **kwargs)
             except UnknownDTypeError as error:  # it is raised where the op's name is not known
                 raise DTypeError(f"{function.__name__}: {error}") from None
+            if slots is not None and compute == "picked" and _holds_parameter(*args, *kwargs.values()):
+                return cast(R, _read_as(result, Tensor, slots.compute))
+            return result
 
         vars(op)["is_op"] = True
         return op
 
     return decorate
+
+
+def as_operand(x: Tensor) -> Tensor:
+    """`x` as the running `forward` reads a matmul operand, for an op that must keep another argument as it is."""
+    return x if scope.slots is None else cast(Tensor, _read_as(x, Tensor, scope.slots.compute))
+
+
+def _holds_parameter(*args: Any) -> bool:
+    return any(isinstance(arg, Parameter) and arg.dtype.is_float for arg in args)
 
 
 def _read_as(arg: Any, governed: type[Tensor], dtype: DType) -> Any:

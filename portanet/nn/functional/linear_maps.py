@@ -3,6 +3,7 @@
 from portanet.core.dispatch import Op
 from portanet.core.tensor import Tensor
 from portanet.errors import ShapeError
+from portanet.layout import Shape
 from portanet.ops.operands import require, unify
 from portanet.ops.operation import operation
 from portanet.ops.pointwise import NUMBERS
@@ -15,12 +16,16 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """input·weightᵀ + bias: (..., in) with weight (out, in) and bias (out,) gives (..., out)."""
     dtype, (x, weight, *rest) = unify("linear", input, weight, *([] if bias is None else [bias]))
     require("linear", dtype, NUMBERS)
-    if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:]:
+    check_features("linear", x.shape, weight.shape)
+    return _affine(x, weight, *rest)
+
+
+def check_features(name: str, input: Shape, weight: Shape) -> None:
+    if len(weight) != 2 or input[-1:] != weight[1:]:
         raise ShapeError(
-            f"linear: an input of shape {x.shape} does not fit a weight of shape {weight.shape}, which is "
+            f"{name}: an input of shape {input} does not fit a weight of shape {weight}, which is "
             "(out_features, in_features); reshape the input so that its last axis has in_features elements"
         )
-    return _affine(x, weight, *rest)
 
 
 @Op

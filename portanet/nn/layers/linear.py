@@ -4,19 +4,22 @@ import math
 
 from portanet.core.parameter import Parameter
 from portanet.core.placement import DeviceLike
+from portanet.core.precision import Precision
 from portanet.core.tensor import Tensor
 from portanet.nn import functional as F
 from portanet.nn import init
 from portanet.nn.module import Module
+from portanet.nn.packed import PackedWeight
 from portanet.ops.creation import zeros
 
-__all__: list[str] = ["Linear"]
+__all__ = ["Linear"]
 
 
 class Linear(Module):
     """y = x·Wᵀ + b, from (..., in_features) to (..., out_features).
 
-    W is (out_features, in_features). W and b start uniform in ±1/√in_features.
+    W is (out_features, in_features). W and b start uniform in ±1/√in_features. Under `param="ternary"` it computes
+    as `BitLinear` does.
     """
 
     def __init__(
@@ -25,7 +28,12 @@ class Linear(Module):
         self.in_features, self.out_features = in_features, out_features
         self.weight = Parameter(zeros((out_features, in_features), device=device))
         self.bias = Parameter(zeros(out_features, device=device)) if bias else None
+        self.weight._convert(self.precision, self._storage_dtype("weight", self.precision))
         self.reset_parameters()
+
+    @classmethod
+    def _weights_are_ternary(cls, precision: Precision) -> bool:
+        return precision.ternary
 
     def reset_parameters(self) -> None:
         init.kaiming_uniform_(self.weight, a=math.sqrt(5))
@@ -34,7 +42,11 @@ class Linear(Module):
             init.uniform_(self.bias, -bound, bound)
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight, self.bias)
+        weight: Tensor | PackedWeight = self.weight
+        if isinstance(weight, PackedWeight):
+            return weight.linear(x, self.bias)
+        return (F.bit_linear if self._weights_are_ternary(self._precision) else F.linear)(x, weight, self.bias)
 
     def extra_repr(self) -> str:
-        return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
+        settings = f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
+        return settings + (", ternary=True" if self.precision.ternary else "")

@@ -1,0 +1,61 @@
+"""A module's tensors as a dict, out and in."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from portanet.core import lost_writes
+from portanet.core.tensor import Tensor
+from portanet.core.values import share
+from portanet.errors import ArgumentError
+from portanet.nn.tree import Tree
+from portanet.ops.creation import asarray
+
+
+class IncompatibleKeys(NamedTuple):
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
+class Stateful(Tree):
+    """The part of `Module` that saves and loads."""
+
+    def _state(self) -> dict[str, Tensor]:
+        return dict(self._gather(lambda module: [*module._own_parameters(), *module._own_buffers(saved_only=True)]))
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """A snapshot of the parameters and buffers, by name. Later training does not change it."""
+        snapshot = {name: tensor.detach() for name, tensor in self._state().items()}
+        for tensor in snapshot.values():
+            tensor._taken_from = lost_writes.STATE_DICT
+        return snapshot
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> IncompatibleKeys:
+        """Copy tensors or arrays in by name, converting to each one's dtype and device. On any error nothing changes.
+
+        Unless `strict` is false, every name must be on both sides.
+        """
+        own = self._state()
+        keys = IncompatibleKeys(
+            [key for key in own if key not in state_dict], [key for key in state_dict if key not in own]
+        )
+        given = {
+            name: asarray(state_dict[name], dtype=tensor.dtype, device=tensor.device).detach()
+            for name, tensor in own.items()
+            if name in state_dict
+        }
+        problems = [
+            f"{name} has shape {value.shape}, not {own[name].shape}"
+            for name, value in given.items()
+            if value.shape != own[name].shape
+        ]
+        if strict:
+            problems += [f"{name} is missing" for name in keys.missing_keys]
+            problems += [f"{name} is not in the model" for name in keys.unexpected_keys]
+        if problems:
+            raise ArgumentError(
+                f"load_state_dict: nothing was loaded into {type(self).__name__}, because {'; '.join(problems)}. "
+                "Build the model that was saved, or pass strict=False to skip names that are on one side only"
+            )
+        for name, value in given.items():
+            own[name]._live()._value = share(value._live()._value)
+        return keys
