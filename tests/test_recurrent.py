@@ -115,3 +115,16 @@ def test_dropout_acts_between_layers_and_only_in_training(cpu):
 def test_mistakes_are_named(cpu, call, message):
     with pytest.raises(pn.PortanetError, match=message):
         call()
+
+
+@pytest.mark.parametrize(("kind", "options"), [("LSTM", {"proj_size": 2}), ("GRU", {})], ids=str)
+def test_the_gradients_of_many_steps_add_up_in_half_precision(cpu, kind, options):
+    pn.manual_seed(0)
+    with pn.use_precision("bf16"):
+        layer = getattr(nn, kind)(2, 3, **options)
+    exact = getattr(nn, kind)(2, 3, **options)
+    exact.load_state_dict(layer.state_dict())
+    for each in layer, exact:
+        each(pn.ones((600, 2)))[0].astype(pn.float32).sum().backward()
+    for rounded, wide in zip(layer.parameters(), exact.parameters(), strict=True):
+        assert_allclose(rounded.grad.numpy(), wide.grad, atol=0.03 * np.abs(wide.grad.numpy()).max())

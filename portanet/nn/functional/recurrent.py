@@ -1,15 +1,25 @@
 """One time step of an LSTM and of a GRU: a matrix product, then one element-wise kernel.
 
-Each takes the input already projected, as (batch, gates · hidden), and operands of one dtype.
+Each takes the input already projected, as (batch, gates · hidden), and operands of one dtype, with the parameters
+passed through `for_every_step`.
 """
 
 from collections.abc import Sequence
 
+from portanet.core.dispatch import View
 from portanet.core.fused import Fused
 from portanet.core.tensor import Tensor
+from portanet.dtypes import DType
 from portanet.nn.functional.activations import sigmoid, tanh
 from portanet.ops.logic import where
 from portanet.ops.primitives import along, broadcast, cast, part, positions, reshape, total
+
+_rounding_gradient = View(lambda layout: layout).derivatives(x=lambda grad, like: cast(grad, like.dtype))
+
+
+def for_every_step(parameter: Tensor, dtype: DType) -> Tensor:
+    """`parameter` as `dtype`. The steps send it wide gradients, since a long sum stalls in half precision."""
+    return _rounding_gradient(cast(parameter, dtype))
 
 
 def _wide(x: Tensor) -> Tensor:
@@ -56,7 +66,11 @@ def _lstm_pullback(
         _wide(of_h) * squashed * emit * (1 - emit),
     ]
     of_sums = _side_by_side(of_gates, sums)
-    return [of_sums, of_sums.T @ h, of_sums @ weight, cast(of_new_c * keep, c.dtype)]
+    return [of_sums, _wide(of_sums.T @ h), of_sums @ weight, cast(of_new_c * keep, c.dtype)]
+
+
+def _lstm_projection(h: Tensor, weight: Tensor) -> list[Tensor]:
+    return [h @ weight.T]
 
 
 def _gru_gates(projected: Tensor, recalled: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -81,8 +95,9 @@ def _gru_pullback(
     of_projected = _side_by_side([*of_gates, of_candidate], projected)
     of_recalled = _side_by_side([*of_gates, of_candidate * reset], recalled)
     of_h = cast(_wide(of_recalled @ weight) + _wide(grad) * keep, h.dtype)
-    return [of_projected, of_recalled.T @ h, total(of_recalled, axes=(0,)), of_h]
+    return [of_projected, _wide(of_recalled.T @ h), _wide(total(of_recalled, axes=(0,))), of_h]
 
 
 lstm_step = Fused(_lstm, _lstm_pullback, results=2)
+lstm_projection = Fused(_lstm_projection, lambda grad, h, weight: [grad @ weight, _wide(grad.T @ h)])
 gru_step = Fused(_gru, _gru_pullback)

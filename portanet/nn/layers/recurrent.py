@@ -14,7 +14,7 @@ from portanet.layout import Shape
 from portanet.nn import functional as F
 from portanet.nn import init
 from portanet.nn.functional.dropout import as_probability
-from portanet.nn.functional.recurrent import gru_step, lstm_step
+from portanet.nn.functional.recurrent import for_every_step, gru_step, lstm_projection, lstm_step
 from portanet.nn.module import Module
 from portanet.ops.creation import zeros
 from portanet.ops.joining import concat, stack
@@ -103,16 +103,15 @@ class _Recurrent(Module):
         weight_ih, weight_hh, bias_ih, bias_hh, weight_hr = [getattr(self, name + suffix) for name in _WEIGHTS]
         projected = F.linear(x, weight_ih, bias_ih + bias_hh if self._IS_LSTM and self.bias else bias_ih)
         dtype = float64 if any(each.dtype is float64 for each in state) else projected.dtype
-        # Converted here, the weights are not converted, and kept, at every step.
         weight_hh, bias_hh, weight_hr = [
-            each if each is None else cast(each, dtype) for each in (weight_hh, bias_hh, weight_hr)
+            each if each is None else for_every_step(each, dtype) for each in (weight_hh, bias_hh, weight_hr)
         ]
         projected, *state = [cast(each, dtype) for each in (projected, *state)]
         order, outputs = -1 if backward else 1, []
         for step in [projected] if time_axis is None else unstack_jointly(projected, time_axis)[::order]:
             if self._IS_LSTM:
                 h, c, _ = lstm_step(step, weight_hh, *state)
-                state = [h if weight_hr is None else F.linear(h, weight_hr), c]
+                state = [h if weight_hr is None else lstm_projection(h, weight_hr)[0], c]
             else:
                 state = gru_step(step, weight_hh, bias_hh, *state)[:1]
             outputs.append(state[0])
