@@ -119,7 +119,7 @@ class _Fuser:
         assert group.body is not None
         if host.body is None or len(host.body.nodes) + len(group.body.nodes) > _MOST_NODES:
             return False
-        if group.site.phase not in (0, host.site.phase) and prod(group.body.shape) > _TINY:
+        if group.site.phase > host.site.phase and prod(group.body.shape) > _TINY:
             return False  # what a backward pass computes again would be held from the forward pass on
         for source, read in needs:
             if source.position > host.position or (source is host and read.stage is None):

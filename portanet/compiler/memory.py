@@ -11,6 +11,15 @@ from portanet.dtypes import DType
 from portanet.engines.specs import KernelSpec
 from portanet.layout import Layout
 
+LEAST_WORTH_PARKING = 4096  # bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Move:
+    """Takes its step's one buffer to host memory, or brings it back."""
+
+    is_parking: bool
+
 
 @dataclass(frozen=True, slots=True)
 class Step:
@@ -18,7 +27,7 @@ class Step:
 
     take: tuple[tuple[int, int], ...]
     """Each a buffer's number and its size in bytes."""
-    action: KernelSpec | HostCall
+    action: KernelSpec | HostCall | Move
     regions: tuple[tuple[int, int], ...]
     """Each a buffer's number and an offset, to add to the buffer's own."""
     scalars: tuple[int, ...]
@@ -74,7 +83,12 @@ def plan_memory(
         is_update = donors.get(position) == buffer and node.layout == inputs[buffer].layout
         return buffer, node.dtype, node.layout, is_update
 
+    def moves(nodes: Sequence[Node], is_parking: bool) -> list[Step]:
+        return [Step((), Move(is_parking), ((buffers[node], 0),), (), (), node.site.layer) for node in nodes]
+
+    leaving, returning = _absences(tasks, kept)
     for at, task in enumerate(tasks):
+        steps += moves(leaving.get(at, ()), is_parking=True) + moves(returning.get(at, ()), is_parking=False)
         dying = dict.fromkeys(node for node, _ in task.regions if last_use[node] == at and node not in kept)
         take = []
         for node in [node for node in task.writes if node not in buffers]:
@@ -108,6 +122,26 @@ def plan_memory(
         overwritten=tuple(overwritten),
         may_fault=may_fault,
     )
+
+
+def _absences(tasks: Sequence[Task], kept: set[Node]) -> tuple[dict[int, list[Node]], dict[int, list[Node]]]:
+    """The offloaded nodes that leave for the host before each task, and those that return before it.
+
+    A node is away from its last use in the forward pass to its first in the backward pass.
+    """
+    leaving: dict[int, list[Node]] = {}
+    returning: dict[int, list[Node]] = {}
+    last_use: dict[Node, int] = {}
+    for at, task in enumerate(tasks):
+        for node, _ in task.regions:
+            before, last_use[node] = last_use.get(node, at), at
+            is_worth_it = (
+                node.is_computed and node not in kept and node.nbytes >= LEAST_WORTH_PARKING and at > before + 1
+            )
+            if node.site.is_offloaded and is_worth_it and task.site.phase > tasks[before].site.phase:
+                leaving.setdefault(before + 1, []).append(node)
+                returning.setdefault(at, []).append(node)
+    return leaving, returning
 
 
 def _choose_donor(node: Node, candidates: Sequence[Node], heirs: Mapping[Node, Node]) -> Node | None:

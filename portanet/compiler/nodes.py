@@ -54,8 +54,8 @@ class Site(NamedTuple):
 
     layer: str = ""
     phase: int = 0
-    """Zero, or the number of a backward pass or a recomputation. It is a barrier: nodes of different phases are never
-    merged, since what was computed twice on purpose, to save memory, would then be kept."""
+    """Zero going forward, and higher in a backward pass. It is a barrier: nodes of different phases are never merged,
+    since what is computed twice on purpose, to save memory, would then be kept."""
     is_offloaded: bool = False
     """Whether the value is to wait in host memory for a later phase."""
 

@@ -62,7 +62,7 @@ def pull_back(
         arrived[origin.output] = arrived[origin.output] + cotangent if origin.output in arrived else cotangent
 
     results: dict[Origin, Tensor] = {}
-    with scope.set(slots=None, layer=scope.layer):
+    with scope.set(slots=None, layer=scope.layer, phase=scope.phase + 1, offload=None):
         for origin, cotangent in seeds:
             send(origin, cotangent)
         for entry in reversed(entries):

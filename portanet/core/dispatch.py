@@ -92,6 +92,16 @@ class Op:
             target._value = value
 
     def evaluate(self, values: Sequence[Value], params: dict[str, Hashable], overwrite: int = 0) -> Sequence[Value]:
+        if not (journals := scope.journals):
+            return self._apply(values, params, overwrite)
+        numbers = [[journal.number(value) for value in values] for journal in journals]
+        with scope.set(journals=()):  # the ops in its body are part of it
+            results = self._apply(values, params, overwrite)
+        for journal, operands in zip(journals, numbers, strict=True):
+            journal.note(self, operands, params, results)
+        return results
+
+    def _apply(self, values: Sequence[Value], params: dict[str, Hashable], overwrite: int) -> Sequence[Value]:
         if scope.trace is not None:
             self._check_devices(values)
             return self._record(scope.trace, values, params)
@@ -167,7 +177,7 @@ class View(Op):
     def __init__(self, body: Callable[..., Layout]) -> None:
         super().__init__(body)
 
-    def evaluate(self, values: Sequence[Value], params: dict[str, Hashable], overwrite: int = 0) -> Sequence[Value]:
+    def _apply(self, values: Sequence[Value], params: dict[str, Hashable], overwrite: int) -> Sequence[Value]:
         return [values[0].view(self._body(values[0].layout, **params))]
 
 

@@ -1,1 +1,86 @@
-class Journal: ...
+"""A list of the ops that some code ran, from which any value that it made can be made again.
+
+Replaying runs none of the code, so it sees the same random keys and the same parameters, and writes to nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+from weakref import WeakKeyDictionary
+
+from portanet.core.scope import scope
+from portanet.core.values import Stored, Traced, Value, share
+from portanet.engines.pool import Storage
+
+if TYPE_CHECKING:
+    from portanet.core.dispatch import Op
+
+
+class _Call(NamedTuple):
+    op: Op
+    operands: Sequence[int]
+    params: dict[str, Hashable]
+    results: Sequence[int]
+    layer: str
+
+
+class Journal:
+    """Numbers the values that it meets. It holds only those that came from outside."""
+
+    def __init__(self) -> None:
+        self._calls: list[_Call] = []
+        self._outside: dict[int, Value] = {}
+        self._count = 0
+        self._stored: WeakKeyDictionary[Storage, dict[Hashable, int]] = WeakKeyDictionary()
+        self._traced: dict[Hashable, int] = {}
+
+    def number(self, value: Value) -> int:
+        """Ask before an op may overwrite the value: one from outside is held from then on."""
+        numbers, key = self._entry_for(value)
+        if key not in numbers:
+            self._outside[self._renumber(value)] = share(value)
+            return self._count - 1
+        return numbers[key]
+
+    def note(self, op: Op, operands: Sequence[int], params: dict[str, Hashable], results: Sequence[Value]) -> None:
+        self._calls.append(_Call(op, operands, params, [self._renumber(each) for each in results], scope.layer))
+
+    def recipe(self, wanted: Sequence[int]) -> tuple[Recipe, list[Value]]:
+        """How to make the values with these numbers, and what from."""
+        needed, steps = set(wanted), []
+        for call in reversed(self._calls):
+            if not needed.isdisjoint(call.results):
+                steps.append((call, {*call.operands, *call.results} - needed))
+                needed.update(call.operands)
+        given = {number: value for number, value in self._outside.items() if number in needed}
+        return Recipe(list(given), steps[::-1], wanted), list(given.values())
+
+    def _renumber(self, value: Value) -> int:
+        numbers, key = self._entry_for(value)
+        numbers[key] = self._count
+        self._count += 1
+        return numbers[key]
+
+    def _entry_for(self, value: Value) -> tuple[dict[Hashable, int], Hashable]:
+        if isinstance(value, Stored):
+            return self._stored.setdefault(value.storage, {}), (value.dtype, value.layout)
+        return (self._traced, value.node) if isinstance(value, Traced) else ({}, None)
+
+
+class Recipe(NamedTuple):
+    given: Sequence[int]
+    steps: Sequence[tuple[_Call, set[int]]]
+    """Each a call, and the values that are finished with after it."""
+    wanted: Sequence[int]
+
+    def make(self, given: Sequence[Value]) -> list[Value]:
+        values = dict(zip(self.given, given, strict=True))
+        with scope.set(layer=scope.layer):
+            for call, finished in self.steps:
+                scope.layer = call.layer
+                results = call.op.evaluate([values[number] for number in call.operands], call.params)
+                values.update(zip(call.results, results, strict=True))
+                for number in finished:
+                    del values[number]
+        return [values[number] for number in self.wanted]

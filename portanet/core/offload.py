@@ -1,1 +1,80 @@
-class Offload: ...
+"""Parks what the tape saves in host memory. Under jit the compiler does it: see `compiler.memory`."""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+from numpy.typing import NDArray
+
+from portanet.compiler.memory import LEAST_WORTH_PARKING
+from portanet.core.scope import scope
+from portanet.core.values import Stored, Value, share
+from portanet.engines.pool import Storage
+from portanet.layout import Layout
+
+
+class _Berth:
+    """One storage's contents: on the device while anything else holds them, and from then on the host."""
+
+    def __init__(self, value: Stored) -> None:
+        self._device = value.device
+        self._held: Value | NDArray[np.uint8] = share(value)
+        self._storage = weakref.ref(value.storage)
+
+    def leave_if_alone(self) -> bool:
+        storage = self._storage()
+        if storage is None or storage.holders > 1:
+            return False
+        self._held = self._device.read(storage)
+        return True
+
+    def storage(self) -> Storage:
+        storage = self._storage()
+        if storage is None:
+            assert isinstance(self._held, np.ndarray)
+            storage = self._device.upload(self._held)
+            storage.holders += 1  # the next to ask may get this storage too, so nobody may write to it
+            self._storage = weakref.ref(storage)
+        return storage
+
+
+class Parked:
+    """A saved value that may be in host memory. Sharing it brings it back."""
+
+    def __init__(self, berth: _Berth, like: Stored) -> None:
+        self._berth, self._dtype, self._device = berth, like.dtype, like.device
+        self.layout = like.layout
+
+    def view(self, layout: Layout) -> Stored:
+        return Stored(self._berth.storage(), self._dtype, layout, self._device)
+
+
+class Offload:
+    def __init__(self) -> None:
+        self._waiting: weakref.WeakValueDictionary[int, _Berth] = weakref.WeakValueDictionary()  # by storage
+
+    def adopt(self, value: "Value | Parked") -> "Value | Parked":
+        if not isinstance(value, Stored) or value.storage.nbytes < LEAST_WORTH_PARKING:
+            return value
+        berth = self._waiting.get(id(value.storage)) or _Berth(value)
+        self._waiting[id(value.storage)] = berth
+        return Parked(berth, value)
+
+    def sweep(self) -> None:
+        """Move out whatever only the tape still holds. Moving a parameter or an input would free nothing."""
+        for key, berth in list(self._waiting.items()):
+            if berth.leave_if_alone():
+                del self._waiting[key]
+
+
+@contextmanager
+def offload_activations() -> Iterator[None]:
+    """In this `with` block, what ops save for the backward pass waits in host memory, and comes back as it is needed.
+
+    The gradients are the same. Under jit, the backward pass must be in the same compiled function as the forward one.
+    """
+    offload = scope.offload or Offload()
+    with scope.set(offload=offload):
+        yield
+    offload.sweep()

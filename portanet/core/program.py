@@ -9,7 +9,7 @@ import numpy as np
 
 from portanet.compiler import compile_graph, nodes
 from portanet.compiler.lower import HostCall
-from portanet.compiler.memory import Plan, Step
+from portanet.compiler.memory import Move, Plan, Step
 from portanet.core import profiler
 from portanet.core.scope import scope
 from portanet.core.values import Stored
@@ -52,7 +52,7 @@ class Program:
             for buffer, nbytes in step.take:
                 storages[buffer] = take(nbytes)
             if kernel is None:
-                self._call_host(step, storages, offsets)
+                self._on_host(step, storages, offsets)
             else:
                 regions = [(storages[buffer].buffer, offsets[buffer] + offset) for buffer, offset in step.regions]
                 if kernel.workspace:
@@ -76,9 +76,12 @@ class Program:
             for buffer, dtype, layout, is_update in plan.outputs
         ]
 
-    def _call_host(self, step: Step, storages: list[Any], offsets: list[int]) -> None:
-        assert isinstance(step.action, HostCall)
+    def _on_host(self, step: Step, storages: list[Any], offsets: list[int]) -> None:
         *given, (result, _) = step.regions
+        if isinstance(step.action, Move):
+            storages[result] = (self.device.read if step.action.is_parking else self.device.upload)(storages[result])
+            return
+        assert isinstance(step.action, HostCall)
         arrays = [
             self.device.download(storages[buffer], dtype, _shifted(contiguous(shape), offsets[buffer]))
             for (buffer, _), (dtype, shape) in zip(given, step.action.arguments, strict=True)

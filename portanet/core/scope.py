@@ -31,7 +31,7 @@ class Scope(threading.local):
     layer: str = ""
     """The running module's name, for the profiler."""
     phase: int = 0
-    """The number of the backward pass or recomputation that is running, or zero."""
+    """How many backward passes are running, one inside another."""
     offload: Offload | None = None
     """The block of `offload_activations` that takes what the tape saves."""
     journals: tuple[Journal, ...] = ()

@@ -64,6 +64,12 @@ class Device:
         if array.size:
             self.engine.upload(storage.buffer, np.ascontiguousarray(array).reshape(-1).view(np.uint8))
 
+    def read(self, storage: Storage) -> NDArray[np.uint8]:
+        """All of a storage's bytes, to be uploaded again. A pending fault stays pending."""
+        array = np.empty(storage.nbytes, np.uint8)
+        self.engine.download(storage.buffer, 0, array)
+        return array
+
     def download(self, storage: Storage, dtype: DType, layout: Layout) -> NDArray[Any]:
         """A host copy of a contiguous layout. Raises the pending fault, if there is one."""
         array = np.empty(layout.size, dtype.numpy)

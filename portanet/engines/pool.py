@@ -28,7 +28,7 @@ class Storage:
     `holders` counts the live values that read it: the sole holder may write in place.
     """
 
-    __slots__ = ("_pool", "buffer", "holders", "nbytes")
+    __slots__ = ("__weakref__", "_pool", "buffer", "holders", "nbytes")
 
     def __init__(self, pool: "BufferPool", buffer: Buffer, nbytes: int) -> None:
         self._pool = pool

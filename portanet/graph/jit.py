@@ -20,7 +20,13 @@ R = TypeVar("R")
 
 _MOST_RECORDINGS = 32
 _RECORDINGS_BEFORE_WARNING = 8
-_MODES = ("pn.no_grad", "the default engine", "the precision", "the enclosing module's precision")
+_MODES = (
+    "pn.no_grad",
+    "the default engine",
+    "the precision",
+    "the enclosing module's precision",
+    "offload_activations",
+)
 
 
 def jit(fn: Callable[P, R]) -> Callable[P, R]:
@@ -36,7 +42,7 @@ def jit(fn: Callable[P, R]) -> Callable[P, R]:
 
     def compiled(*args: P.args, **kwargs: P.kwargs) -> R:
         is_symbolic = Symbol.is_in_use and holds_symbol((*args, *kwargs.values()))
-        if scope.trace is not None or is_symbolic or not settings.jit_enabled():
+        if scope.trace is not None or scope.journals or is_symbolic or not settings.jit_enabled():
             return fn(*args, **kwargs)
         return cast(R, recordings.call(args, kwargs))
 
@@ -51,7 +57,7 @@ class _Recordings:
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         tensors: list[Tensor] = []
-        modes = scope.recording, str(current_choice()), scope.precision, scope.slots
+        modes = scope.recording, str(current_choice()), scope.precision, scope.slots, scope.offload is None
         given = [snapshot(arg, tensors.append) for arg in (*args, *kwargs.values())]
         key = (*modes, *given, tuple(kwargs))
         known = self._latest_first  # replaced, never changed, so that threads need no lock

@@ -10,11 +10,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import islice
 from typing import Any, TypeAlias
 
-from portanet.core.autodiff import pull_back
+from portanet.compiler.nodes import Node
+from portanet.core.pattern import Pattern
 from portanet.core.scope import scope
-from portanet.core.tape import Entry, Leaf, Origin, Saved, ancestry, passing_on
+from portanet.core.tape import Entry, Leaf, Origin, Saved, ancestry
 from portanet.core.tensor import Tensor
-from portanet.core.values import Literal, Traced, Value, share
+from portanet.core.values import Literal, Traced, Value
 from portanet.ops.primitives import copy
 
 Compiler: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -69,18 +70,26 @@ def _related(roots: Sequence[Origin]) -> list[list[Origin]]:
 
 class _Part:
     def __init__(self, roots: list[Origin], sources: Mapping[Origin, int]) -> None:
-        pattern = ancestry(origin.entry for origin in roots)
+        ancestors = ancestry(origin.entry for origin in roots)
         self.roots = roots
-        self.leaves = [Origin(entry) for entry in pattern if Origin(entry) in sources]
-        self._entries = [entry for entry in pattern if not isinstance(entry, Leaf)]
-        saved = [value for entry in self._entries for value, _ in entry.saved if isinstance(value, Traced)]
-        self.residuals = list({value.node: value for value in saved}.values())
+        self.leaves = [Origin(entry) for entry in ancestors if Origin(entry) in sources]
+        self.residuals: list[Value] = []
+        places: dict[Node, int] = {}
+
+        def number(value: Value) -> int:
+            assert isinstance(value, Traced)
+            if value.node not in places:
+                places[value.node] = len(places)
+                self.residuals.append(value)
+            return places[value.node]
+
+        self._pattern = Pattern(roots, [each for each in ancestors if not isinstance(each, Leaf)], self.leaves, number)
         self._compiled_walk: Callable[..., Any] | None = None
 
     def entry(self, residuals: Iterable[Value], parents: Sequence[Origin | None], compile_backward: Compiler) -> Entry:
         def pullback(cotangents: dict[int, Tensor], saved: list[Tensor], wanted: list[bool]) -> Sequence[Tensor | None]:
             if scope.recording:  # a derivative of this derivative needs each step on the real tape
-                return self._walk(cotangents, saved, wanted, parents)
+                return self._pattern.walk([each._value for each in saved], parents, cotangents, wanted)
             self._compiled_walk = self._compiled_walk or compile_backward(self._walk)
             given = {at: copy(each) if isinstance(each._value, Literal) else each for at, each in cotangents.items()}
             gradients: Sequence[Tensor | None] = self._compiled_walk(given, saved, wanted)
@@ -88,36 +97,5 @@ class _Part:
 
         return Entry(pullback, parents, [Saved(value, None) for value in residuals])
 
-    def _walk(
-        self,
-        cotangents: dict[int, Tensor],
-        residuals: list[Tensor],
-        wanted: list[bool],
-        parents: Sequence[Origin | None] | None = None,
-    ) -> list[Tensor | None]:
-        values = {pattern.node: each._value for pattern, each in zip(self.residuals, residuals, strict=True)}
-        # Each source gets an entry of its own, so that the walk stops there even if one source came from another.
-        rebuilt = {
-            leaf.entry: passing_on(parent)
-            for leaf, parent in zip(self.leaves, parents or [None] * len(self.leaves), strict=True)
-        }
-
-        def moved(origin: Origin | None) -> Origin | None:
-            return Origin(rebuilt[origin.entry], origin.output) if origin and origin.entry in rebuilt else None
-
-        for entry in self._entries:
-            saved = [
-                Saved(
-                    share(values[value.node]) if isinstance(value, Traced) else value,
-                    origin if isinstance(origin, int) else moved(origin),
-                )
-                for value, origin in entry.saved
-            ]
-            rebuilt[entry] = Entry(entry.pullback, [moved(parent) for parent in entry.parents], saved)
-            rebuilt[entry].layer = entry.layer
-        ends = [Origin(rebuilt[leaf.entry]) for leaf in self.leaves]
-        seeds = [
-            (Origin(rebuilt[self.roots[at].entry], self.roots[at].output), each) for at, each in cotangents.items()
-        ]
-        gradients = pull_back(seeds, [end for end, is_wanted in zip(ends, wanted, strict=True) if is_wanted])
-        return [gradients.get(end) for end in ends]
+    def _walk(self, cotangents: dict[int, Tensor], residuals: list[Tensor], wanted: list[bool]) -> list[Tensor | None]:
+        return self._pattern.walk([each._value for each in residuals], [None] * len(self.leaves), cotangents, wanted)

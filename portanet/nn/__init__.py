@@ -2,6 +2,7 @@
 
 # ruff: noqa: F403
 from portanet.core.parameter import Parameter as Parameter
+from portanet.graph.checkpoint import checkpoint as checkpoint
 from portanet.nn import functional as functional
 from portanet.nn import init as init
 from portanet.nn import utils as utils
@@ -22,4 +23,4 @@ from portanet.nn.module import Module as Module
 from portanet.nn.ternary import *
 
 if not __import__("typing").TYPE_CHECKING:
-    __all__ = sorted([*(name for name in globals() if name[0].isupper()), "functional", "init", "utils"])
+    __all__ = sorted([*(name for name in globals() if name[0].isupper()), "checkpoint", "functional", "init", "utils"])

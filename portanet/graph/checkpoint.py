@@ -1,0 +1,71 @@
+"""Trades arithmetic for memory: a function's activations are made again in the backward pass."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
+
+from portanet.core.journal import Journal
+from portanet.core.pattern import Pattern
+from portanet.core.scope import scope
+from portanet.core.symbol import Symbol, holds_symbol
+from portanet.core.tape import Entry, Leaf, Origin, Saved, ancestry, passing_on
+from portanet.core.tensor import Tensor
+from portanet.core.transfer import literal
+from portanet.core.values import Value
+from portanet.dtypes import bool_
+from portanet.errors import DTypeError
+from portanet.graph.trees import leaves
+
+R = TypeVar("R")
+
+
+def checkpoint(fn: Callable[..., R], *args: Any, **kwargs: Any) -> R:
+    """`fn(*args, **kwargs)`, keeping for the backward pass only what `fn` read from outside.
+
+    The backward pass repeats the ops that made the rest, but not the Python code around them. So dropout masks are the
+    same, and running statistics, hooks and any other effect happen once. Results may nest in containers.
+    """
+    if not callable(fn):
+        raise DTypeError(
+            f"checkpoint: expected a module or a function, not {type(fn).__name__}; write checkpoint(block, x)"
+        )
+    if Symbol.is_in_use and holds_symbol((*args, *kwargs.values())):
+        return cast(R, Symbol(checkpoint, (fn, *args), kwargs))
+    if not scope.recording:
+        return fn(*args, **kwargs)
+    journal, start = Journal(), passing_on(None).serial
+    with scope.set(journals=(*scope.journals, journal), offload=None):
+        result = fn(*args, **kwargs)
+
+    def is_inside(origin: Origin | None) -> bool:
+        return origin is not None and origin.entry.serial > start and not isinstance(origin.entry, Leaf)
+
+    made = {id(each): each._live() for each in leaves(Tensor, result) if is_inside(each._live()._origin)}
+    if not made:
+        return result
+    roots = [each._origin for each in made.values() if each._origin]
+    entries = [each for each in ancestry([root.entry for root in roots], since=start) if not isinstance(each, Leaf)]
+    sources = list(dict.fromkeys(each for entry in entries for each in entry.parents if each and not is_inside(each)))
+    nothing = literal(False, bool_, next(iter(made.values())).device)._value
+    entry = _recomputing(journal, roots, entries, sources, nothing)
+    for at, each in enumerate(made.values()):
+        each._origin = Origin(entry, at)
+    return result
+
+
+def _recomputing(
+    journal: Journal, roots: Sequence[Origin], entries: Sequence[Entry], sources: Sequence[Origin], nothing: Value
+) -> Entry:
+    """One entry that does the work of `entries`."""
+    places: dict[int, int] = {}
+    pattern = Pattern(roots, entries, sources, lambda value: places.setdefault(journal.number(value), len(places)))
+    recipe, given = journal.recipe(list(places))
+    count = len(given)
+
+    def pullback(cotangents: dict[int, Tensor], saved: list[Tensor], wanted: list[bool]) -> list[Tensor | None]:
+        values = recipe.make([each._value for each in saved[:count]])
+        return pattern.walk(values, [each._origin for each in saved[count:]], cotangents, wanted)
+
+    # The sources are saved too, so that they are still right if this entry becomes part of another pattern.
+    return Entry(
+        pullback, sources, [*(Saved(each, None) for each in given), *(Saved(nothing, each) for each in sources)]
+    )
