@@ -1,26 +1,94 @@
 """Layers and losses, with PyTorch's names, defaults, initial weights and `state_dict` keys."""
 
-# ruff: noqa: F403
-from portanet.core.parameter import Parameter as Parameter
-from portanet.graph.checkpoint import checkpoint as checkpoint
-from portanet.nn import functional as functional
-from portanet.nn import init as init
-from portanet.nn import utils as utils
-from portanet.nn.containers import *
-from portanet.nn.layers.activations import *
-from portanet.nn.layers.convolution import *
-from portanet.nn.layers.dropout import *
-from portanet.nn.layers.embedding import *
-from portanet.nn.layers.linear import *
-from portanet.nn.layers.losses import *
-from portanet.nn.layers.norms import *
-from portanet.nn.layers.pooling import *
-from portanet.nn.layers.positions import *
-from portanet.nn.layers.recurrent import *
-from portanet.nn.layers.shapes import *
-from portanet.nn.layers.transformer import *
-from portanet.nn.module import Module as Module
-from portanet.nn.ternary import *
+from portanet.core.parameter import Parameter
+from portanet.graph.checkpoint import checkpoint
+from portanet.nn import functional, init, utils
+from portanet.nn.containers import ModuleDict, ModuleList, Sequential
+from portanet.nn.layers.activations import (
+    ELU,
+    GELU,
+    LeakyReLU,
+    LogSoftmax,
+    ReLU,
+    Sigmoid,
+    SiLU,
+    Softmax,
+    Softplus,
+    SwiGLU,
+    Tanh,
+)
+from portanet.nn.layers.attention import MultiheadAttention
+from portanet.nn.layers.convolution import Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d
+from portanet.nn.layers.dropout import Dropout
+from portanet.nn.layers.embedding import Embedding
+from portanet.nn.layers.linear import Linear
+from portanet.nn.layers.losses import BCEWithLogitsLoss, CrossEntropyLoss, HuberLoss, L1Loss, MSELoss, NLLLoss
+from portanet.nn.layers.norms import BatchNorm1d, BatchNorm2d, GroupNorm, LayerNorm, RMSNorm
+from portanet.nn.layers.pooling import AdaptiveAvgPool1d, AdaptiveAvgPool2d, AvgPool1d, AvgPool2d, MaxPool1d, MaxPool2d
+from portanet.nn.layers.positions import RotaryEmbedding, SinusoidalPositions
+from portanet.nn.layers.recurrent import GRU, LSTM, GRUCell, LSTMCell
+from portanet.nn.layers.shapes import Flatten, Identity, Upsample
+from portanet.nn.layers.transformer import TransformerEncoder, TransformerEncoderLayer
+from portanet.nn.module import Module
+from portanet.nn.ternary import BitLinear, pack_ternary
 
-if not __import__("typing").TYPE_CHECKING:
-    __all__ = sorted([*(name for name in globals() if name[0].isupper()), "checkpoint", "functional", "init", "utils"])
+__all__ = [
+    "ELU",
+    "GELU",
+    "GRU",
+    "LSTM",
+    "AdaptiveAvgPool1d",
+    "AdaptiveAvgPool2d",
+    "AvgPool1d",
+    "AvgPool2d",
+    "BCEWithLogitsLoss",
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "BitLinear",
+    "Conv1d",
+    "Conv2d",
+    "ConvTranspose1d",
+    "ConvTranspose2d",
+    "CrossEntropyLoss",
+    "Dropout",
+    "Embedding",
+    "Flatten",
+    "GRUCell",
+    "GroupNorm",
+    "HuberLoss",
+    "Identity",
+    "L1Loss",
+    "LSTMCell",
+    "LayerNorm",
+    "LeakyReLU",
+    "Linear",
+    "LogSoftmax",
+    "MSELoss",
+    "MaxPool1d",
+    "MaxPool2d",
+    "Module",
+    "ModuleDict",
+    "ModuleList",
+    "MultiheadAttention",
+    "NLLLoss",
+    "Parameter",
+    "RMSNorm",
+    "ReLU",
+    "RotaryEmbedding",
+    "Sequential",
+    "SiLU",
+    "Sigmoid",
+    "SinusoidalPositions",
+    "Softmax",
+    "Softplus",
+    "SwiGLU",
+    "Tanh",
+    "TransformerEncoder",
+    "TransformerEncoderLayer",
+    "Upsample",
+    "checkpoint",
+    "functional",
+    "init",
+    "pack_ternary",
+    "utils",
+]

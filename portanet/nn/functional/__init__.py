@@ -1,19 +1,83 @@
 """The layers' arithmetic as functions."""
 
-# ruff: noqa: F403
-from portanet.nn.functional.activations import *
-from portanet.nn.functional.attention import *
-from portanet.nn.functional.convolution import *
-from portanet.nn.functional.dropout import *
-from portanet.nn.functional.embedding import *
-from portanet.nn.functional.linear_maps import *
-from portanet.nn.functional.losses import *
+from portanet.nn.functional.activations import (
+    elu,
+    gelu,
+    leaky_relu,
+    log_softmax,
+    relu,
+    sigmoid,
+    silu,
+    softmax,
+    softplus,
+    swiglu,
+    tanh,
+)
+from portanet.nn.functional.attention import scaled_dot_product_attention
+from portanet.nn.functional.convolution import conv1d, conv2d, conv_transpose1d, conv_transpose2d
+from portanet.nn.functional.dropout import dropout
+from portanet.nn.functional.embedding import embedding
+from portanet.nn.functional.linear_maps import linear
 from portanet.nn.functional.losses import Reduction as Reduction
-from portanet.nn.functional.norms import *
-from portanet.nn.functional.pooling import *
-from portanet.nn.functional.positions import *
-from portanet.nn.functional.ternary import *
-from portanet.nn.functional.upsampling import *
+from portanet.nn.functional.losses import (
+    binary_cross_entropy_with_logits,
+    cross_entropy,
+    huber_loss,
+    l1_loss,
+    mse_loss,
+    nll_loss,
+)
+from portanet.nn.functional.norms import batch_norm, group_norm, layer_norm, rms_norm
+from portanet.nn.functional.pooling import (
+    adaptive_avg_pool1d,
+    adaptive_avg_pool2d,
+    avg_pool1d,
+    avg_pool2d,
+    max_pool1d,
+    max_pool2d,
+)
+from portanet.nn.functional.positions import rotary, sinusoidal_positions
+from portanet.nn.functional.ternary import bit_linear
+from portanet.nn.functional.upsampling import interpolate
 
-if not __import__("typing").TYPE_CHECKING:
-    __all__ = sorted(name for name, each in globals().items() if getattr(each, "is_op", False))
+__all__ = [
+    "adaptive_avg_pool1d",
+    "adaptive_avg_pool2d",
+    "avg_pool1d",
+    "avg_pool2d",
+    "batch_norm",
+    "binary_cross_entropy_with_logits",
+    "bit_linear",
+    "conv1d",
+    "conv2d",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "cross_entropy",
+    "dropout",
+    "elu",
+    "embedding",
+    "gelu",
+    "group_norm",
+    "huber_loss",
+    "interpolate",
+    "l1_loss",
+    "layer_norm",
+    "leaky_relu",
+    "linear",
+    "log_softmax",
+    "max_pool1d",
+    "max_pool2d",
+    "mse_loss",
+    "nll_loss",
+    "relu",
+    "rms_norm",
+    "rotary",
+    "scaled_dot_product_attention",
+    "sigmoid",
+    "silu",
+    "sinusoidal_positions",
+    "softmax",
+    "softplus",
+    "swiglu",
+    "tanh",
+]
