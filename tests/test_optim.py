@@ -1,4 +1,4 @@
-"""Optimizers and schedules, beyond their arithmetic, which test_pytorch_parity.py checks."""
+"""Optimizers, beyond their arithmetic, which test_optim_parity.py checks."""
 
 import copy
 import math
@@ -9,7 +9,6 @@ import pytest
 import portanet as pn
 from portanet import nn, optim
 from portanet.errors import TraceError
-from portanet.optim.lr_scheduler import CosineAnnealingLR
 
 pytestmark = pytest.mark.usefixtures("cpu")
 
@@ -148,13 +147,49 @@ def test_an_optimizer_is_copied_with_its_parameters(duplicate):
     assert (weight.item(), twin.item()) == (-1, -2.5)
 
 
-def test_a_schedule_resumes_from_its_state():
-    first, second = (CosineAnnealingLR(optim.SGD([parameter()], lr=lr), T_max=steps) for lr, steps in [(1, 4), (9, 9)])
-    first.step()
-    second.load_state_dict(first.state_dict())
-    assert second.get_last_lr() == first.get_last_lr()
-    second.step()
-    assert second.optimizer.param_groups[0]["lr"] == pytest.approx(0.5)
+def test_each_weights_adam_update_is_the_epilogue_of_its_gradient():
+    model = nn.Sequential(nn.Linear(8, 16, bias=False), nn.ReLU(), nn.Linear(16, 4, bias=False))
+    opt, x = optim.Adam(model.parameters()), pn.randn((32, 8))
+
+    def launches(update):
+        step = pn.jit(lambda: (opt.zero_grad(), model(x).sum().backward(), update()))
+        step()
+        with pn.profile() as profile:
+            step()
+        return len(profile.kernels)
+
+    assert launches(opt.step) == launches(lambda: None)
+
+
+def test_changing_a_number_compiles_nothing(compilations):
+    opt = optim.AdamW([parameter()], amsgrad=True)
+    step = pn.jit(opt.step)
+    step()
+    compilations.clear()
+    opt.param_groups[0].update(lr=0.5, betas=(0.5, 0.5), eps=1, weight_decay=0)
+    step()
+    assert not compilations
+
+
+@pytest.mark.parametrize("kind", [optim.SGD, optim.Adam, optim.AdamW, optim.RMSprop, optim.Muon])
+def test_a_transposed_parameter_moves_as_a_contiguous_one(run, kind):
+    values, gradient = pn.randn((3, 5)), pn.randn((5, 3))
+    weights = [nn.Parameter(values.T), nn.Parameter(pn.asarray(values.T.tolist()))]
+    step = run(kind(weights, lr=0.1).step)
+    for weight in weights:
+        weight.grad = gradient.copy()
+    step()
+    step()
+    assert weights[0].tolist() == weights[1].tolist() != values.T.tolist()
+
+
+def test_adamw_keeps_its_decay_decoupled_when_it_loads_adams_state():
+    weight = parameter(8.0)
+    weight.grad = pn.zeros(1)
+    opt = optim.AdamW([weight])
+    opt.load_state_dict(optim.Adam([parameter()], lr=0.5, weight_decay=0.5).state_dict())
+    opt.step()
+    assert weight.item() == 6
 
 
 def stepped(opt):
@@ -194,7 +229,12 @@ def test_a_state_that_does_not_fit_loads_nothing(saved, message):
         (lambda p: optim.SGD([p], nesterov=True), ValueError, "nesterov needs a momentum"),
         (lambda p: optim.Adam([p], betas=(0.9, 1)), ValueError, "betas"),
         (lambda p: optim.Optimizer([p], {}).step(), TypeError, "no step method"),
-        (lambda p: CosineAnnealingLR(optim.SGD([p]), 0), ValueError, "T_max is 0"),
+        (lambda p: optim.AdamW([p], betas=0.9), ValueError, "AdamW: betas is 0.9"),
+        (lambda p: optim.RMSprop([p], alpha=2), ValueError, "alpha is 2"),
+        (lambda p: optim.RMSprop([{"params": p, "amsgrad": True}]), ValueError, "amsgrad is not supported"),
+        (lambda p: optim.Muon([p]), ValueError, r"shape \(1,\), and only matrices"),
+        (lambda p: optim.Muon([parameter(shape=(2, 2))], adjust_lr_fn="rms"), ValueError, "adjust_lr_fn is 'rms'"),
+        (lambda p: optim.Muon([parameter(shape=(2, 2))], ns_steps=-1), ValueError, "ns_steps is -1"),
     ],
 )
 def test_mistakes_name_the_cause(mistake, error, message):

@@ -125,7 +125,7 @@ class Tensor:
     @grad.setter
     def grad(self, gradient: Tensor | None) -> None:
         if gradient is not None:
-            ops.gradients.check_matches("grad", gradient, self)
+            ops.gradients.check_matches("grad", gradient, self, may_be_unscaled=True)
         if scope.trace is None:
             self._grad = gradient
         else:

@@ -2,11 +2,14 @@
 
 from portanet.core.autodiff import pull_back
 from portanet.core.dispatch import mixed_devices
+from portanet.core.parameter import Parameter
+from portanet.core.precision import DEFAULT
 from portanet.core.scope import scope
 from portanet.core.tape import Leaf
 from portanet.core.tensor import Tensor
 from portanet.core.transfer import literal
 from portanet.core.values import Literal, share
+from portanet.dtypes import DType, float64
 from portanet.errors import DTypeError, GradientError, ShapeError, TraceError
 from portanet.ops.operands import on_device_of
 from portanet.ops.operation import operation
@@ -53,12 +56,19 @@ def own(gradient: Tensor) -> Tensor:
     return copy(gradient) if isinstance(gradient._value, Literal) else gradient.copy()
 
 
-def check_matches(name: str, gradient: Tensor, x: Tensor) -> None:
+def optimizer_dtype(x: Tensor) -> DType:
+    """The `optimizer` slot of a parameter's profile. `float64` is never narrowed."""
+    return float64 if x.dtype is float64 else (x.precision if isinstance(x, Parameter) else DEFAULT).optimizer
+
+
+def check_matches(name: str, gradient: Tensor, x: Tensor, *, may_be_unscaled: bool = False) -> None:
+    """An unscaled gradient has the dtype of the update's arithmetic, since it may be too small for that of `x`."""
     if not isinstance(gradient, Tensor):
         raise DTypeError(f"{name}: a gradient is a tensor, not {type(gradient).__name__}; convert it with pn.asarray")
     if gradient.shape != x.shape:
         raise ShapeError(f"{name}: a gradient of shape {gradient.shape} does not fit a tensor of shape {x.shape}")
-    if gradient.dtype is not x.dtype:
+    is_unscaled = may_be_unscaled and x.dtype.is_float and gradient.dtype is optimizer_dtype(x).arithmetic
+    if gradient.dtype is not x.dtype and not is_unscaled:
         raise DTypeError(f"{name}: a gradient of {gradient.dtype} does not fit a tensor of {x.dtype}; use astype")
     if gradient.device is not x.device:
         raise mixed_devices(name, x._value, gradient._value)

@@ -1,22 +1,25 @@
-"""Adam."""
+"""Adam and AdamW."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
+from typing import Any
 
-from portanet.core.dispatch import Op
 from portanet.core.tensor import Tensor
 from portanet.errors import ArgumentError
+from portanet.ops.arithmetic import maximum
 from portanet.ops.powers import expm1, sqrt
-from portanet.ops.primitives import cast
+from portanet.optim.built_in import BuiltInOptimizer, Named, Update, with_decay
 from portanet.optim.groups import ParameterGroup
-from portanet.optim.optimizer import Optimizer, Parameters, unless_faulted, with_decay
+from portanet.optim.optimizer import Parameters
 
 
-class Adam(Optimizer):
+class Adam(BuiltInOptimizer):
     """With g = grad + weight_decay·p, at step t:
 
     m ← β₁·m + (1 − β₁)·g,  v ← β₂·v + (1 − β₂)·g²,  p ← p − lr·m̂ / (√v̂ + eps),
     where m̂ = m / (1 − β₁ᵗ) and v̂ = v / (1 − β₂ᵗ).
+
+    With `amsgrad`, v̂ comes from the largest v so far. `maximize` negates grad. `decoupled_weight_decay` is `AdamW`.
     """
 
     def __init__(
@@ -26,46 +29,73 @@ class Adam(Optimizer):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        decoupled_weight_decay: bool = False,
     ) -> None:
-        super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
+        switches = {"amsgrad": amsgrad, "maximize": maximize, "decoupled_weight_decay": decoupled_weight_decay}
+        super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, **switches})
 
     def _validate(self, group: ParameterGroup) -> None:
         super()._validate(group)
-        if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
-            raise ArgumentError(f"Adam: betas is {group['betas']}, and must be two numbers from 0 up to 1")
+        betas = group["betas"]
+        if not (hasattr(betas, "__len__") and len(betas) == 2 and all(0 <= beta < 1 for beta in betas)):
+            raise ArgumentError(f"{type(self).__name__}: betas is {betas}, and must be two numbers from 0 up to 1")
 
-    def _coefficients(self, group: ParameterGroup) -> Sequence[Callable[[], float]]:
-        return [
-            lambda: group["lr"],
-            lambda: group["eps"],
-            lambda: group["weight_decay"],
-            lambda: group["betas"][0],
-            lambda: group["betas"][1],
-            lambda: 1 - group["betas"][0],
-            lambda: 1 - group["betas"][1],
-            lambda: _log(group["betas"][0]),
-            lambda: _log(group["betas"][1]),
-        ]
+    def _numbers(self, group: ParameterGroup) -> dict[str, Callable[[], float]]:
+        numbers = group.readers("lr", "eps") | {
+            "beta1": lambda: group["betas"][0],
+            "beta2": lambda: group["betas"][1],
+            "mean_rate": lambda: 1 - group["betas"][0],
+            "square_rate": lambda: 1 - group["betas"][1],
+            "log_beta1": lambda: _log(group["betas"][0]),
+            "log_beta2": lambda: _log(group["betas"][1]),
+        }
+        if group["decoupled_weight_decay"]:
+            return numbers | {"shrinkage": lambda: 1 - group["lr"] * group["weight_decay"]}
+        return numbers | group.readers("weight_decay")
 
-    def _update(self, param: Tensor, grad: Tensor, group: ParameterGroup, coefficients: Sequence[Tensor]) -> None:
-        state = [self._state(param, name) for name in ("step", "exp_avg", "exp_avg_sq")]
-        _adam.update([param, *state], grad, *coefficients)
+    def _update(self, group: ParameterGroup) -> Update:
+        return Update(_adam, ("step", "exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if group["amsgrad"] else [])), {})
 
 
-@Op
-def _adam(
-    param: Tensor, step: Tensor, mean: Tensor, mean_square: Tensor, grad: Tensor, *numbers: Tensor
-) -> list[Tensor]:
-    lr, eps, weight_decay, beta1, beta2, mean_rate, square_rate, log_beta1, log_beta2 = numbers
-    new_step = step + 1
+class AdamW(Adam):
+    """`Adam` with the decay kept out of the moments: p ← p·(1 − lr·weight_decay), and then a step with g = grad."""
+
+    def __init__(
+        self,
+        params: Parameters,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, maximize=maximize, decoupled_weight_decay=True)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """As any optimizer's, except that the decay stays decoupled even if `Adam` saved the state."""
+        super().load_state_dict(state_dict)
+        for group in self.param_groups:
+            group["decoupled_weight_decay"] = True
+
+
+def _adam(param: Tensor, grad: Tensor, state: Named, numbers: Named) -> Tensor:
     # 1 − βᵗ by way of expm1: in float32, 1 − 0.999 is wrong in its fifth digit.
-    step_size = lr / -expm1(cast(new_step, lr.dtype) * log_beta1)
-    root_correction = 1 / sqrt(-expm1(cast(new_step, lr.dtype) * log_beta2))
-    grad = with_decay(grad, param, weight_decay)
-    new_mean = beta1 * mean + mean_rate * grad
-    new_square = beta2 * mean_square + square_rate * grad * grad
-    new_param = param - step_size * new_mean / (sqrt(new_square) * root_correction + eps)
-    return unless_faulted([param, step, mean, mean_square], [new_param, new_step, new_mean, new_square])
+    step_size = numbers["lr"] / -expm1(state["step"] * numbers["log_beta1"])
+    root_correction = 1 / sqrt(-expm1(state["step"] * numbers["log_beta2"]))
+    if "shrinkage" in numbers:
+        param = param * numbers["shrinkage"]
+    else:
+        grad = with_decay(grad, param, numbers["weight_decay"])
+    mean = state["exp_avg"] = numbers["beta1"] * state["exp_avg"] + numbers["mean_rate"] * grad
+    square = state["exp_avg_sq"] = numbers["beta2"] * state["exp_avg_sq"] + numbers["square_rate"] * grad * grad
+    if "max_exp_avg_sq" in state:
+        square = state["max_exp_avg_sq"] = maximum(state["max_exp_avg_sq"], square)
+    return param - step_size * mean / (sqrt(square) * root_correction + numbers["eps"])
 
 
 def _log(beta: float) -> float:

@@ -1,6 +1,7 @@
 """A parameter group, whose hyperparameters jit follows."""
 
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from functools import partial
 from typing import Any
 
 from portanet.core.scope import scope
@@ -18,7 +19,7 @@ class ParameterGroup(MutableMapping[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         if scope.trace is not None:
-            self.decide(name, lambda group: group.get(name))
+            self._decide(name, lambda group: group.get(name))
         return self._entries[name]
 
     def __setitem__(self, name: str, value: Any) -> None:
@@ -38,7 +39,15 @@ class ParameterGroup(MutableMapping[str, Any]):
     def __repr__(self) -> str:
         return repr(self._entries)
 
-    def decide(self, name: str, question: Callable[[Mapping[str, Any]], Any]) -> Any:
+    def readers(self, *names: str) -> dict[str, Callable[[], Any]]:
+        """For each name, a function that gives its value at the time of the call."""
+        return {name: partial(self._entries.__getitem__, name) for name in names}
+
+    def is_nonzero(self, name: str) -> bool:
+        """Code under jit that asks this is compiled again only when the answer changes."""
+        return bool(self._decide(f"use of {name}", lambda group: group[name] != 0))
+
+    def _decide(self, name: str, question: Callable[[Mapping[str, Any]], Any]) -> Any:
         """`question(group)`, on whose answer alone a recording then depends."""
         entries = self._entries
         if scope.trace is not None:

@@ -1,25 +1,50 @@
-"""Learning-rate schedules. Step one outside the compiled function: the new rate is followed without compiling."""
+"""Learning-rate schedules. Step one outside the compiled function: the new rate is followed without compiling.
 
+As in PyTorch, all but `LambdaLR` work from each group's current rate. So two schedules on one optimizer multiply, and
+a rate that is set by hand is carried on.
+"""
+
+import inspect
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from portanet.core.trace import forbid
-from portanet.errors import ArgumentError
+from portanet.errors import ArgumentError, DTypeError
 from portanet.optim.optimizer import Optimizer
 
-__all__ = ["CosineAnnealingLR", "LRScheduler"]
+__all__ = [
+    "ConstantLR",
+    "CosineAnnealingLR",
+    "ExponentialLR",
+    "LRScheduler",
+    "LambdaLR",
+    "LinearLR",
+    "MultiStepLR",
+    "SequentialLR",
+    "StepLR",
+]
 
 
 class LRScheduler(ABC):
     """Sets each group's `lr` from `get_lr`, at once and at every `step`. `last_epoch` counts the steps."""
 
     def __init__(self, optimizer: Optimizer, last_epoch: int = -1) -> None:
+        forbid("creating a scheduler", "create it before the call")
+        name = type(self).__name__
+        if not isinstance(optimizer, Optimizer):
+            raise DTypeError(f"{name}: the first argument is the optimizer, not a {type(optimizer).__name__}")
+        if last_epoch != -1 and not all("initial_lr" in group for group in optimizer.param_groups):
+            raise ArgumentError(
+                f"{name}: last_epoch is {last_epoch}, but the optimizer has no initial_lr to resume from; "
+                "load its state_dict first, or leave last_epoch out"
+            )
         self.optimizer = optimizer
         self.base_lrs: list[float] = [group.setdefault("initial_lr", group["lr"]) for group in optimizer.param_groups]
-        self.last_epoch = last_epoch
-        self.step()
+        self._begin(last_epoch + 1)
 
     @abstractmethod
     def get_lr(self) -> list[float]:
@@ -28,32 +53,265 @@ class LRScheduler(ABC):
     def step(self) -> None:
         forbid("stepping a scheduler", "step it outside the function")
         self.last_epoch += 1
-        self._apply()
+        self._set_rates(self.get_lr())
 
     def get_last_lr(self) -> list[float]:
-        return [group["lr"] for group in self.optimizer.param_groups]
+        """The rates that this schedule set last."""
+        return list(self._last_lr)
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "optimizer"}
+        """Plain values, among them the optimizer's present rates, so that the order of loading does not matter."""
+        return {name: value for name, value in vars(self).items() if name != "optimizer"} | {"_last_lr": self._rates()}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Continue from a `state_dict`, and set the optimizer's rates to those that it was saved with."""
+        self._check_state(state_dict)
+        self._restore(state_dict)
+
+    def _restore(self, state_dict: Mapping[str, Any]) -> None:
         vars(self).update(state_dict)
-        self._apply()
+        self._set_rates(state_dict.get("_last_lr") or self._rates())
 
-    def _apply(self) -> None:
-        for group, lr in zip(self.optimizer.param_groups, self.get_lr(), strict=False):
+    def _check_state(self, state_dict: Mapping[str, Any]) -> None:
+        if missing := [name for name in self.state_dict() if name != "_last_lr" and name not in state_dict]:
+            raise ArgumentError(
+                f"load_state_dict: the saved schedule has no {', '.join(missing)}, so it was not "
+                f"{type(self).__name__}; build the kind that was saved"
+            )
+        saved, groups = state_dict.get("_last_lr"), self.optimizer.param_groups
+        if saved and len(saved) != len(groups):
+            raise ArgumentError(
+                f"load_state_dict: the saved schedule has {len(saved)} parameter groups and this one {len(groups)}; "
+                "build the optimizer with the same groups"
+            )
+
+    def _begin(self, epoch: int) -> None:
+        self.last_epoch = epoch
+        self._set_rates(self.get_lr())
+
+    def _take_over(self) -> None:
+        """Begin, after another schedule in a `SequentialLR`."""
+        self._begin(0)
+
+    def _rates(self) -> list[float]:
+        return [group["lr"] for group in self.optimizer.param_groups]
+
+    def _set_rates(self, rates: Sequence[float]) -> None:
+        for group, lr in zip(self.optimizer.param_groups, rates, strict=False):
             group["lr"] = lr
+        self._last_lr = self._rates()
+
+    def _require(self, holds: bool, argument: str, value: object, wanted: str) -> None:
+        if not holds:
+            raise ArgumentError(f"{type(self).__name__}: {argument} is {value}, and must be {wanted}")
 
 
-class CosineAnnealingLR(LRScheduler):
+class _Relative(LRScheduler):
+    """A schedule that works from the current rates, and so goes back to the initial ones when it takes over."""
+
+    def _take_over(self) -> None:
+        self._set_rates(self.base_lrs)
+        self._begin(0)
+
+    def _times(self, factor: float) -> list[float]:
+        return [lr * factor for lr in self._rates()]
+
+
+class _Gradual(_Relative):
+    """One that changes the rates at every step. When it resumes by `last_epoch`, they are right already."""
+
+    def _begin(self, epoch: int) -> None:
+        self.last_epoch = epoch
+        self._set_rates(self._rates() if epoch else self.get_lr())
+
+
+class StepLR(_Relative):
+    """Multiplies the rate by `gamma` every `step_size` steps."""
+
+    def __init__(self, optimizer: Optimizer, step_size: int, gamma: float = 0.1, last_epoch: int = -1) -> None:
+        self._require(step_size >= 1, "step_size", step_size, "a number of steps, at least 1")
+        self._require(gamma >= 0, "gamma", gamma, "zero or more")
+        self.step_size, self.gamma = step_size, gamma
+        super().__init__(optimizer, last_epoch)
+
+    def get_lr(self) -> list[float]:
+        return self._times(self.gamma if self.last_epoch and self.last_epoch % self.step_size == 0 else 1)
+
+
+class MultiStepLR(_Relative):
+    """Multiplies the rate by `gamma` at each of the steps in `milestones`."""
+
+    def __init__(
+        self, optimizer: Optimizer, milestones: Iterable[int], gamma: float = 0.1, last_epoch: int = -1
+    ) -> None:
+        self._require(isinstance(milestones, Iterable), "milestones", milestones, "a list of steps")
+        self._require(gamma >= 0, "gamma", gamma, "zero or more")
+        self.milestones, self.gamma = dict(Counter(milestones)), gamma
+        super().__init__(optimizer, last_epoch)
+
+    def get_lr(self) -> list[float]:
+        return self._times(self.gamma ** self.milestones.get(self.last_epoch, 0))
+
+
+class ExponentialLR(_Gradual):
+    """Multiplies the rate by `gamma` at every step."""
+
+    def __init__(self, optimizer: Optimizer, gamma: float, last_epoch: int = -1) -> None:
+        self._require(gamma >= 0, "gamma", gamma, "zero or more")
+        self.gamma = gamma
+        super().__init__(optimizer, last_epoch)
+
+    def get_lr(self) -> list[float]:
+        return self._times(self.gamma if self.last_epoch else 1)
+
+
+class ConstantLR(_Relative):
+    """Holds the rate at `factor` times its value for the first `total_iters` steps."""
+
+    def __init__(self, optimizer: Optimizer, factor: float = 1 / 3, total_iters: int = 5, last_epoch: int = -1) -> None:
+        self._require(0 <= factor <= 1, "factor", factor, "from 0 to 1")
+        self._require(total_iters >= 0, "total_iters", total_iters, "a number of steps")
+        self.factor, self.total_iters = factor, total_iters
+        super().__init__(optimizer, last_epoch)
+
+    def get_lr(self) -> list[float]:
+        if self.last_epoch == 0:
+            return self._times(self.factor)
+        if self.last_epoch != self.total_iters:
+            return self._rates()
+        return self._times(1 / self.factor) if self.factor else self.base_lrs
+
+
+class LinearLR(_Gradual):
+    """A warm-up: the rate's factor goes in a line from `start_factor` to `end_factor` in `total_iters` steps."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        start_factor: float = 1 / 3,
+        end_factor: float = 1.0,
+        total_iters: int = 5,
+        last_epoch: int = -1,
+    ) -> None:
+        self._require(0 < start_factor <= 1, "start_factor", start_factor, "above 0 and at most 1")
+        self._require(0 <= end_factor <= 1, "end_factor", end_factor, "from 0 to 1")
+        self._require(total_iters >= 0, "total_iters", total_iters, "a number of steps")
+        self.start_factor, self.end_factor, self.total_iters = start_factor, end_factor, total_iters
+        super().__init__(optimizer, last_epoch)
+
+    def get_lr(self) -> list[float]:
+        if self.last_epoch == 0:
+            return self._times(self.start_factor)
+        if self.last_epoch > self.total_iters:
+            return self._rates()
+        return self._times(self._height(self.last_epoch) / self._height(self.last_epoch - 1))
+
+    def _height(self, epoch: int) -> float:
+        return self.start_factor * (self.total_iters - epoch) + self.end_factor * epoch
+
+
+class CosineAnnealingLR(_Gradual):
     """lr = eta_min + (initial_lr − eta_min)·(1 + cos(π·t / T_max)) / 2 after t steps."""
 
     def __init__(self, optimizer: Optimizer, T_max: int, eta_min: float = 0.0, last_epoch: int = -1) -> None:  # noqa: N803
-        if T_max <= 0:
-            raise ArgumentError(f"CosineAnnealingLR: T_max is {T_max}, and must be the number of steps, at least 1")
+        self._require(T_max > 0, "T_max", T_max, "the number of steps, at least 1")
         self.T_max, self.eta_min = T_max, eta_min
         super().__init__(optimizer, last_epoch)
 
     def get_lr(self) -> list[float]:
-        remaining = (1 + math.cos(math.pi * self.last_epoch / self.T_max)) / 2
-        return [self.eta_min + (initial - self.eta_min) * remaining for initial in self.base_lrs]
+        if self.last_epoch == 0:
+            return self._rates()
+        now, before = (1 + math.cos(math.pi * t / self.T_max) for t in (self.last_epoch, self.last_epoch - 1))
+        if before:
+            return [self.eta_min + (lr - self.eta_min) * (now / before) for lr in self._rates()]
+        # No ratio leads up from the bottom.
+        return [lr + (base - self.eta_min) * now / 2 for lr, base in zip(self._rates(), self.base_lrs, strict=False)]
+
+
+class LambdaLR(LRScheduler):
+    """lr = initial_lr · lr_lambda(t) after t steps, with one function or a list that has one for each group.
+
+    `state_dict` leaves functions out, so resume with the same ones. It does hold the attributes of a callable object.
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        lr_lambda: Callable[[int], float] | Sequence[Callable[[int], float]],
+        last_epoch: int = -1,
+    ) -> None:
+        count = len(getattr(optimizer, "param_groups", ()))
+        self.lr_lambdas = list(lr_lambda) if isinstance(lr_lambda, Sequence) else [lr_lambda] * count
+        is_fitting = len(self.lr_lambdas) == count and all(map(callable, self.lr_lambdas))
+        self._require(is_fitting, "lr_lambda", lr_lambda, f"a function, or one for each of the {count} groups")
+        super().__init__(optimizer, last_epoch)
+
+    def get_lr(self) -> list[float]:
+        return [base * factor(self.last_epoch) for base, factor in zip(self.base_lrs, self.lr_lambdas, strict=True)]
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"lr_lambdas": list(map(_attributes, self.lr_lambdas))}
+
+    def _restore(self, state_dict: Mapping[str, Any]) -> None:
+        super()._restore({**state_dict, "lr_lambdas": self.lr_lambdas})
+        for function, saved in zip(self.lr_lambdas, state_dict["lr_lambdas"], strict=True):
+            if saved:
+                vars(function).update(saved)
+
+
+class SequentialLR(LRScheduler):
+    """Runs `schedulers` in turn. At each step in `milestones` the next takes over, from its own step 0."""
+
+    def __init__(
+        self, optimizer: Optimizer, schedulers: Sequence[LRScheduler], milestones: Sequence[int], last_epoch: int = -1
+    ) -> None:
+        self._schedulers, self._milestones = list(schedulers), list(milestones)
+        if not self._schedulers or any(getattr(each, "optimizer", None) is not optimizer for each in self._schedulers):
+            raise ArgumentError("SequentialLR: schedulers must be one or more schedules of this same optimizer")
+        is_fitting = len(self._milestones) == len(self._schedulers) - 1 and self._milestones == sorted(self._milestones)
+        self._require(is_fitting, "milestones", milestones, f"{len(self._schedulers) - 1} steps, in order")
+        self._require(last_epoch == -1, "last_epoch", last_epoch, "-1; resume with load_state_dict")
+        self.optimizer = optimizer
+        self._take_over()
+
+    def get_lr(self) -> list[float]:
+        return self._current().get_lr()
+
+    def step(self) -> None:
+        forbid("stepping a scheduler", "step it outside the function")
+        self.last_epoch += 1
+        if self.last_epoch in self._milestones:
+            self._current()._take_over()
+        else:
+            self._current().step()
+        self._last_lr = self._rates()
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"_schedulers": [each.state_dict() for each in self._schedulers]}
+
+    def _restore(self, state_dict: Mapping[str, Any]) -> None:
+        for scheduler, saved in zip(self._schedulers, state_dict["_schedulers"], strict=True):
+            scheduler.load_state_dict(saved)
+        super()._restore({**state_dict, "_schedulers": self._schedulers})
+
+    def _check_state(self, state_dict: Mapping[str, Any]) -> None:
+        super()._check_state(state_dict)
+        parts = state_dict["_schedulers"]
+        self._require(len(parts) == len(self._schedulers), "the saved number of schedules", len(parts), "the same")
+        for scheduler, saved in zip(self._schedulers, parts, strict=True):
+            scheduler._check_state(saved)
+
+    def _begin(self, epoch: int) -> None:
+        self.last_epoch = epoch
+        self._set_rates([group.get("initial_lr", group["lr"]) for group in self.optimizer.param_groups])
+        self._current()._begin(0)
+        self._last_lr = self._rates()
+
+    def _current(self) -> LRScheduler:
+        return self._schedulers[bisect_right(self._milestones, self.last_epoch)]
+
+
+def _attributes(function: Callable[[int], float]) -> dict[str, Any] | None:
+    if inspect.isroutine(function):
+        return None
+    return {name: value for name, value in getattr(function, "__dict__", {}).items() if not callable(value)}

@@ -1,20 +1,20 @@
 """Stochastic gradient descent."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
-from portanet.core.dispatch import Op
 from portanet.core.tensor import Tensor
 from portanet.errors import ArgumentError
 from portanet.ops.logic import where
+from portanet.optim.built_in import BuiltInOptimizer, Named, Update, with_decay
 from portanet.optim.groups import ParameterGroup
-from portanet.optim.optimizer import Optimizer, Parameters, unless_faulted, with_decay
+from portanet.optim.optimizer import Parameters
 
 
-class SGD(Optimizer):
+class SGD(BuiltInOptimizer):
     """p ← p − lr·d, with g = grad + weight_decay·p.
 
     Without momentum, d = g. With it, b ← momentum·b + (1 − dampening)·g, starting at the first g, and d = b, or with
-    `nesterov`, d = g + momentum·b.
+    `nesterov`, d = g + momentum·b. `maximize` negates grad.
     """
 
     def __init__(
@@ -25,46 +25,34 @@ class SGD(Optimizer):
         dampening: float = 0,
         weight_decay: float = 0,
         nesterov: bool = False,
+        *,
+        maximize: bool = False,
     ) -> None:
         hyperparameters = {"lr": lr, "momentum": momentum, "dampening": dampening, "weight_decay": weight_decay}
-        super().__init__(params, {**hyperparameters, "nesterov": nesterov})
+        super().__init__(params, {**hyperparameters, "nesterov": nesterov, "maximize": maximize})
 
     def _validate(self, group: ParameterGroup) -> None:
         super()._validate(group)
         if group["nesterov"] and (group["momentum"] == 0 or group["dampening"] != 0):
             raise ArgumentError("SGD: nesterov needs a momentum above zero, and no dampening")
 
-    def _coefficients(self, group: ParameterGroup) -> Sequence[Callable[[], float]]:
-        return [
-            lambda: group["lr"],
-            lambda: group["weight_decay"],
-            lambda: group["momentum"],
-            lambda: 1 - group["dampening"],
-        ]
+    def _numbers(self, group: ParameterGroup) -> dict[str, Callable[[], float]]:
+        return group.readers("lr", "weight_decay", "momentum") | {"undampened": lambda: 1 - group["dampening"]}
 
-    def _update(self, param: Tensor, grad: Tensor, group: ParameterGroup, coefficients: Sequence[Tensor]) -> None:
-        if not group.decide("use of momentum", lambda group: group["momentum"] != 0):
-            _descend.update([param], grad, *coefficients[:2])
-            return
-        steps = []
-        if group.decide("use of dampening", lambda group: group["dampening"] != 0):
-            # Only to tell the first step, which is not dampened. A velocity that has no count is past it.
-            steps.append(self._state(param, "step", start=lambda state: float("momentum_buffer" in state)))
-        state = [self._state(param, "momentum_buffer"), *steps]
-        _descend_with_momentum.update([param, *state], grad, *coefficients, nesterov=group["nesterov"])
+    def _update(self, group: ParameterGroup) -> Update:
+        if not group.is_nonzero("momentum"):
+            return Update(_descend, (), {})
+        # The count only tells the first step, which is not dampened.
+        state = ("step", "momentum_buffer") if group.is_nonzero("dampening") else ("momentum_buffer",)
+        return Update(_descend_with_momentum, state, {"nesterov": group["nesterov"]})
 
 
-@Op
-def _descend(param: Tensor, grad: Tensor, lr: Tensor, weight_decay: Tensor) -> list[Tensor]:
-    return unless_faulted([param], [param - lr * with_decay(grad, param, weight_decay)])
+def _descend(param: Tensor, grad: Tensor, state: Named, numbers: Named) -> Tensor:
+    return param - numbers["lr"] * with_decay(grad, param, numbers["weight_decay"])
 
 
-@Op
-def _descend_with_momentum(param: Tensor, velocity: Tensor, *others: Tensor, nesterov: bool) -> list[Tensor]:
-    *steps, grad, lr, weight_decay, momentum, undampened = others
-    grad = with_decay(grad, param, weight_decay)
-    new_velocity = momentum * velocity + (where(steps[0] == 0, 1, undampened) * grad if steps else grad)
-    direction = grad + momentum * new_velocity if nesterov else new_velocity
-    return unless_faulted(
-        [param, velocity, *steps], [param - lr * direction, new_velocity, *[step + 1 for step in steps]]
-    )
+def _descend_with_momentum(param: Tensor, grad: Tensor, state: Named, numbers: Named, *, nesterov: bool) -> Tensor:
+    grad = with_decay(grad, param, numbers["weight_decay"])
+    push = where(state["step"] == 1, 1, numbers["undampened"]) * grad if "step" in state else grad
+    velocity = state["momentum_buffer"] = numbers["momentum"] * state["momentum_buffer"] + push
+    return param - numbers["lr"] * (grad + numbers["momentum"] * velocity if nesterov else velocity)
