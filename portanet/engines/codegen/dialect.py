@@ -60,3 +60,36 @@ class Dialect(ABC):
     @abstractmethod
     def report_fault(self, fault_word: str, code: str, value: str) -> str:
         """A statement that records a fault, unless one is recorded."""
+
+    def saturate(self, value: str, source: DType, target: DType, truncate: str) -> str:
+        """The `cast` of a float to an integer, from `truncate`, the language's own conversion.
+
+        Compilers and drivers differ at NaN and at the limits, so that is given only values in range.
+        """
+        limits = target.limits
+        lowest, too_high = (self.literal(limit, source) for limit in (limits.min, limits.max + 1))
+        is_low, is_high = self.compare(value, "<", lowest, source), self.compare(value, ">=", too_high, source)
+        is_inside = f"({self.compare(value, '>=', lowest, source)}) & ({self.compare(value, '<', too_high, source)})"
+        result = f"{truncate}({self.select(is_inside, value, self.literal(0, source), source)})"
+        result = self.select(is_low, self.literal(limits.min, target), result, target)
+        return self.select(is_high, self.literal(limits.max, target), result, target)
+
+
+@dataclass(frozen=True)
+class ScalarDialect(Dialect):
+    """The start of a dialect with no vector types, whose schedule asks for one lane at a time."""
+
+    def splat(self, scalar: str, dtype: DType) -> str:
+        return scalar
+
+    def lane(self, register: str, lane: int, dtype: DType) -> str:
+        return register
+
+    def ramp(self, start: str, step: str) -> str:
+        return start
+
+    def compare(self, left: str, operator: str, right: str, dtype: DType) -> str:
+        return f"{left} {operator} {right}"
+
+    def select(self, condition: str, chosen: str, otherwise: str, dtype: DType) -> str:
+        return f"(({condition}) ? {chosen} : {otherwise})"

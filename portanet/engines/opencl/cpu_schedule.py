@@ -5,17 +5,20 @@ from math import prod
 from typing import NamedTuple
 
 from portanet.dtypes import DType
-from portanet.engines.codegen import KernelWriter, Point, fill, walk
+from portanet.engines.codegen import (
+    Body,
+    KernelWriter,
+    Point,
+    can_vectorize,
+    fill,
+    run_reduce_epilogue,
+    terms_adjoin,
+    walk,
+)
 from portanet.engines.opencl.attention import Crew
 from portanet.engines.opencl.dialect import OpenCLDialect
 from portanet.engines.opencl.matmul import Product
-from portanet.engines.opencl.schedule import (
-    Body,
-    Schedule,
-    can_vectorize,
-    run_reduce_epilogue,
-    terms_adjoin,
-)
+from portanet.engines.opencl.schedule import Schedule
 from portanet.engines.opencl.source import KernelSource, constants, finish_kernel, template
 from portanet.engines.optional_specs import ContractionSpec
 from portanet.engines.specs import KernelSpec, MatmulSpec, ReduceSpec

@@ -104,7 +104,7 @@ class OpenCLDialect(Dialect):
         if target is bfloat16:
             return f"from_bfloat{self._n}(to_bfloat{self._n}({self.convert(value, source, float32)}))"
         if source.is_float and target.is_integer:
-            return self._saturate(value, source, target)
+            return self.saturate(value, source, target, f"convert_{self.type(target)}")
         return f"convert_{self.type(target)}({value})"
 
     def compare(self, left: str, operator: str, right: str, dtype: DType) -> str:
@@ -127,16 +127,6 @@ class OpenCLDialect(Dialect):
 
     def report_fault(self, fault_word: str, code: str, value: str) -> str:
         return f"report_fault({fault_word}, {code}, {value});"
-
-    def _saturate(self, value: str, source: DType, target: DType) -> str:
-        """Drivers differ on `convert_T_sat` at NaN and at the limits, so only values in range are converted."""
-        limits = target.limits
-        lowest, too_high = (self.literal(limit, source) for limit in (limits.min, limits.max + 1))
-        is_low, is_high = self.compare(value, "<", lowest, source), self.compare(value, ">=", too_high, source)
-        is_inside = f"({self.compare(value, '>=', lowest, source)}) & ({self.compare(value, '<', too_high, source)})"
-        result = f"convert_{self.type(target)}({self.select(is_inside, value, self.literal(0, source), source)})"
-        result = self.select(is_low, self.literal(limits.min, target), result, target)
-        return self.select(is_high, self.literal(limits.max, target), result, target)
 
 
 def _float_literal(value: float, dtype: DType) -> str:

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from math import isqrt, prod
 
 from portanet.dtypes import DType
-from portanet.engines.codegen import KernelWriter, Point, fill, unravel
+from portanet.engines.codegen import Body, KernelWriter, Point, fill, run_reduce_epilogue, terms_adjoin, unravel
 from portanet.engines.opencl.attention import Crew, arrays_of
 from portanet.engines.opencl.dialect import OpenCLDialect
 from portanet.engines.opencl.matmul import Product, nests_of
-from portanet.engines.opencl.schedule import Body, Schedule, run_reduce_epilogue, terms_adjoin
+from portanet.engines.opencl.schedule import Schedule
 from portanet.engines.opencl.source import KernelSource, constants, finish_kernel, template
 from portanet.engines.optional_specs import (
     AttentionGradientSpec,
