@@ -34,12 +34,11 @@ def convolve_transposed(y: Tensor, weight: Tensor, bias: Tensor, *, sweeps: Swee
         turned = reshape(turned, (groups * own_channels, features // groups, *taps))
         return convolve(y, turned, bias, sweeps=tuple(map(_reversed, sweeps)), groups=groups)
 
-    # Each window's share of each of its taps, which are then added up in their places.
-    filters = permute(filters, axes=(0, 2, *spatial, 1))
-    shares = contract(
-        broadcast(filters, (batch, *filters.shape)), _grouped(y, 1, groups), row_axes=1 + len(taps), depth_axes=1
-    )
-    shares = reshape(cast(shares, y.dtype.arithmetic), (batch, groups * own_channels, *taps, *windows))
+    # Each window's share of each of its taps, which are then added up in their places, and only then rounded.
+    wide = y.dtype.arithmetic
+    filters, grouped = permute(cast(filters, wide), axes=(0, 2, *spatial, 1)), _grouped(cast(y, wide), 1, groups)
+    shares = contract(broadcast(filters, (batch, *filters.shape)), grouped, row_axes=1 + len(taps), depth_axes=1)
+    shares = reshape(shares, (batch, groups * own_channels, *taps, *windows))
     paired = [axis for tap in range(2, 2 + len(taps)) for axis in (tap + len(taps), tap)]
     return cast(_biased(unslide(permute(shares, axes=(0, 1, *paired)), sweeps), bias), y.dtype)
 

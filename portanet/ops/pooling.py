@@ -7,7 +7,7 @@ from math import inf, prod
 from portanet.core.dispatch import Op
 from portanet.core.tensor import Tensor
 from portanet.core.transfer import literal
-from portanet.dtypes import int32
+from portanet.dtypes import bool_, int32
 from portanet.engines.device import Device
 from portanet.layout import Shape
 from portanet.ops.arithmetic import add, maximum, minimum
@@ -45,6 +45,10 @@ def _padded_low(x: Tensor, sweeps: Sweeps) -> Tensor:
     return slide(x, sweeps, -inf if x.dtype.is_float else int(x.dtype.limits.min))
 
 
+def _is_not_padding(sweeps: Sweeps, device: Device) -> Tensor:
+    return slide(literal(True, bool_, device, tuple([sweep.length for sweep in sweeps])), sweeps, False)
+
+
 def _tap_numbers(shape: Shape, axes: tuple[int, ...], device: Device) -> Tensor:
     taps = tuple([length if axis in axes else 1 for axis, length in enumerate(shape)])
     return cast(broadcast(reshape(positions(prod(taps), device), taps), shape), int32)
@@ -61,10 +65,12 @@ def _winners(x: Tensor, out: Tensor, *, sweeps: Sweeps) -> Tensor:
     """The number of the first tap in each window that holds its maximum."""
     windows, (shape, axes) = _padded_low(x, sweeps), _windowed(x.shape, sweeps)
     winners = literal(prod(sweep.taps for sweep in sweeps), int32, x.device)
+    is_real = broadcast(_is_not_padding(sweeps, x.device), shape)  # or padding would win a window of −∞
     if not _are_few(sweeps):
-        return smallest(where(is_extreme(windows, out, axes), _tap_numbers(shape, axes, x.device), winners), axes=axes)
-    for number, tap in reversed(list(enumerate(_taps(windows, axes)))):
-        winners = where((tap == out) | (tap != tap), number, winners)
+        has_won = is_extreme(windows, out, axes) & is_real
+        return smallest(where(has_won, _tap_numbers(shape, axes, x.device), winners), axes=axes)
+    for number, (tap, real) in reversed(list(enumerate(zip(_taps(windows, axes), _taps(is_real, axes), strict=True)))):
+        winners = where(((tap == out) | (tap != tap)) & real, number, winners)
     return winners
 
 
