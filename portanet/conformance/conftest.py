@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from typing import Any
 
 import pytest
 
@@ -10,6 +11,8 @@ from portanet.conformance.records import FAMILY_OF
 from portanet.conformance.subject import Subject, poisoned
 from portanet.conformance.summary import print_summary
 from portanet.core.placement import as_device
+
+_LONG_FAMILIES = ("convolution", "attention", "layers")
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -24,12 +27,25 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         metafunc.parametrize("subject", metafunc.config.getoption("engine", None) or built_in, indirect=True)
 
 
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", 'long: compiles many kernels; leave these out with -m "not long"')
+
+
+def pytest_itemcollected(item: pytest.Item) -> None:
+    engine = item.callspec.params.get("subject", "cpu") if hasattr(item, "callspec") else "cpu"
+    if engine != "cpu" and _family(item) in _LONG_FAMILIES:
+        item.add_marker("long")
+
+
+def _family(test: Any) -> Any:
+    given = test.callspec.params
+    return given.get("family") or FAMILY_OF.get(given.get("name")) or test.module.FAMILY
+
+
 @pytest.fixture
 def subject(request: pytest.FixtureRequest) -> Iterator[Subject]:
     """The engine under test, as the default device."""
-    given = request.node.callspec.params
-    family = given.get("family") or FAMILY_OF.get(given.get("name")) or request.module.FAMILY
-    request.node.user_properties += [("engine", request.param), ("family", family)]
+    request.node.user_properties += [("engine", request.param), ("family", _family(request.node))]
     try:
         as_device(request.param)
     except pn.PortanetError as error:

@@ -4,6 +4,7 @@ An eager kernel takes its sizes as arguments, so a long list of them costs an en
 """
 
 from itertools import combinations
+from typing import Any
 
 import numpy as np
 import pytest
@@ -13,11 +14,12 @@ from portanet.conformance.checks import check_values
 from portanet.conformance.gradients import check_gradient
 from portanet.conformance.layouts import fitted
 from portanet.conformance.record import ALL, NUMBERS
+from portanet.conformance.records.attention import SMALL
 from portanet.conformance.records.linalg import dominant, positive_definite, shuffled
 from portanet.conformance.search import verify
 from portanet.conformance.subject import Subject
 from portanet.conformance.values import Domain, sample
-from portanet.dtypes import DType, bfloat16, float16, float32, int8, int32, int64
+from portanet.dtypes import DType, bfloat16, bool_, float16, float32, int8, int32, int64
 from portanet.layout import Shape
 
 LENGTHS = sorted({2**power + step for power in range(2, 17) for step in (-1, 0, 1)})
@@ -27,6 +29,12 @@ PRODUCTS = [  # rows, depth, columns
     (32, 256, 64), (33, 257, 65), (63, 31, 129), (64, 64, 128), (65, 17, 127), (129, 513, 70), (3, 4099, 5),
     (257, 5, 259),
 ]  # fmt: skip
+IMAGES = [  # batch, channels, features, height, width
+    (2, 3, 5, 4, 7), (2, 7, 6, 5, 15), (3, 8, 7, 4, 16), (2, 9, 13, 6, 17), (2, 16, 16, 4, 18), (2, 17, 33, 5, 33),
+    (2, 33, 17, 4, 34), (2, 30, 65, 4, 9), (2, 2, 3, 9, 66),
+]  # fmt: skip
+SEQUENCES = [(2, 3), (7, 9), (8, 8), (15, 17), (16, 16), (17, 15), (33, 31), (63, 65), (65, 64), (129, 130)]  # q, k
+ATTENTION = "nn.functional.scaled_dot_product_attention"
 ORDINARY = Domain(beyond="nothing", wraps=True)
 
 
@@ -40,6 +48,24 @@ def positions(length: int, *shape: int) -> Input:
     indices = np.random.default_rng(shape).integers(-length, length, shape)
     indices.flat[:2] = length - 1, -length
     return Input(indices, int64, operand=False)
+
+
+def heads(queries: int, keys: int, depth: int, value_depth: int) -> list[Input]:
+    """A query, a key and a value."""
+    rng, shapes = np.random.default_rng(0), [(queries, depth), (keys, depth), (keys, value_depth)]
+    return [Input(sample(rng, float32, (2, *shape), SMALL, "noise")) for shape in shapes]
+
+
+def verify_both_passes(subject: Subject, name: str, calls: list[Call], *, compiled: bool = True) -> None:
+    """Values and gradients. Under `jit` each size is a new kernel, so only a thorough run compiles them all."""
+    runs = [(call, "eager") for call in calls]
+    if subject.thorough or (compiled and not subject.is_frugal):
+        runs += [(call, "compiled") for call in calls]
+    elif compiled:
+        runs.append((calls[len(calls) // 2], "compiled"))
+    for call, mode in runs:
+        verify(subject, check_values, name, call, mode)
+        verify(subject, check_gradient, name, call, mode)
 
 
 @pytest.mark.parametrize("name", ["add"])
@@ -195,3 +221,78 @@ def test_compiled_gradients_of_a_training_step(subject: Subject, name: str) -> N
         "take": Call(noise(19, 17), positions(19, 70), axis=0),
     }[name]
     verify(subject, check_gradient, name, call, "compiled")
+
+
+@pytest.mark.parametrize(
+    ("name", "taps", "settings"),
+    [
+        ("nn.functional.conv2d", 3, {"padding": 1}),
+        ("nn.functional.conv2d", 2, {"stride": 2, "dilation": (1, 3), "groups": 2}),
+        ("nn.functional.conv_transpose2d", 3, {"stride": 2, "padding": 1, "output_padding": 1}),
+    ],
+    ids=str,
+)
+def test_convolution_sizes(subject: Subject, name: str, taps: int, settings: dict[str, Any]) -> None:
+    groups, calls = settings.get("groups", 1), []
+    for batch, channels, features, *lengths in IMAGES:
+        sides = (channels, features) if "transpose" in name else (groups * features, channels)
+        weight, bias = noise(*sides, taps, taps), noise(groups * features)
+        calls.append(Call(noise(batch, groups * channels, *lengths), weight, bias, **settings))
+    verify_both_passes(subject, name, calls)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("nn.functional.max_pool2d", {"kernel_size": 2}),
+        ("nn.functional.max_pool2d", {"kernel_size": 4, "stride": 2, "padding": 1, "ceil_mode": True}),
+        ("nn.functional.avg_pool2d", {"kernel_size": 3, "stride": 1, "padding": 1, "count_include_pad": False}),
+        ("nn.functional.adaptive_avg_pool2d", {"output_size": 1}),
+    ],
+    ids=str,
+)
+def test_pooling_sizes(subject: Subject, name: str, settings: dict[str, Any]) -> None:
+    def apart(*shape: int) -> Input:
+        """No two values are so close that a finite difference would change a maximum."""
+        return Input(noise(*shape).values.argsort(axis=None) / 256, float32, shape)
+
+    calls = [Call(apart(batch, min(channels, 3), *lengths), **settings) for batch, channels, _, *lengths in IMAGES]
+    verify_both_passes(subject, name, calls)
+
+
+@pytest.mark.parametrize("name", ["nn.functional.max_pool2d"])
+@pytest.mark.parametrize("taps", [2, 4])
+def test_nan_is_found_in_any_tap(subject: Subject, name: str, taps: int) -> None:
+    for windows in 3, 16, 17, 33:
+        x = noise(2, taps**2, 2 * taps, windows * taps).values
+        for tap in range(taps**2):
+            x[:, tap, tap // taps, tap % taps :: 2 * taps] = np.nan
+        verify(subject, check_values, name, Call(Input(x), taps))
+
+
+@pytest.mark.parametrize("name", [ATTENTION])
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_attention_lengths(subject: Subject, name: str, is_causal: bool) -> None:
+    calls = [Call(*heads(queries, keys, 16, 16), is_causal=is_causal) for queries, keys in SEQUENCES]
+    verify_both_passes(subject, name, calls, compiled=is_causal)
+
+
+@pytest.mark.parametrize("name", [ATTENTION])
+def test_attention_depths(subject: Subject, name: str) -> None:
+    """The last is too deep for an engine's own kernel."""
+    depths = [(17, 6), (64, 64), (1, 1), (7, 8), (15, 33), (32, 31), (128, 130), (256, 256), (257, 4)]
+    for depth, value_depth in depths[:2] if subject.is_frugal else depths:
+        verify_both_passes(subject, name, [Call(*heads(19, 35, depth, value_depth))], compiled=False)
+
+
+@pytest.mark.parametrize("name", [ATTENTION])
+@pytest.mark.parametrize("dtype", [bool_, float32], ids=str)
+def test_a_query_that_sees_no_key_gives_zeros_and_finite_gradients(subject: Subject, name: str, dtype: DType) -> None:
+    calls = []
+    for queries, keys in SEQUENCES[1::3]:
+        seen = noise(queries, keys).values > 0
+        seen[[0, -1]] = seen[1, :-1] = False  # and a query whose only key is in the last tile
+        seen[1, -1] = True
+        mask = Input(seen if dtype is bool_ else np.where(seen, 0, -np.inf), dtype, operand=False)
+        calls.append(Call(*heads(queries, keys, 4, 4), mask))
+    verify_both_passes(subject, name, calls, compiled=False)
