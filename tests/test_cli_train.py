@@ -1,3 +1,4 @@
+import errno
 import gzip
 import hashlib
 import json
@@ -12,6 +13,7 @@ import threading
 from dataclasses import replace
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -20,8 +22,10 @@ from PIL import Image
 
 import portanet as pn
 from portanet.cli import main
+from portanet.core.precision import PRESETS
 from portanet.data import load_mnist, mnist
 from portanet.models import ImageClassifier
+from portanet.models.architectures import ARCHITECTURES
 
 SAMPLE = load_mnist(mnist._SAMPLE)
 
@@ -99,14 +103,66 @@ def test_each_option_changes_the_result_and_nothing_else_does(quickly, capsys):
     assert len({loss(*change.split()) for change in changes}) == len(changes)
 
 
-@pytest.mark.parametrize(
-    ("precision", "slot", "dtype"), [("mixed_bf16", "compute", "bfloat16"), ("f64", "param", "float64")]
-)
-def test_other_precisions_train_and_are_saved(quickly, capsys, cpu, precision, slot, dtype):
-    assert main([*quickly, "--precision", precision, "--json"]) == 0
+def model_and_precision(model, precision):
+    """Each preset with the perceptron, and each other model under two presets, are among the short tests."""
+    is_short = model == "mlp" or precision in ("f32", "ternary")
+    return pytest.param(model, precision, marks=[] if is_short else [pytest.mark.long])
+
+
+def train_then_predict(arguments, capsys, engine, model, precision):
+    options = ["--model", model, "--precision", precision, "--engine", engine, "--batch-size", "10", "--epochs", "10"]
+    assert main([*arguments, *options, "--json"]) == 0
     result = json.loads(capsys.readouterr().out)
     assert result["accuracy"] == 1
-    assert getattr(ImageClassifier.load(result["out"]).precision, slot) is getattr(pn, dtype)
+    loaded = ImageClassifier.load(result["out"])
+    assert (loaded.architecture, loaded.precision) == (model, PRESETS[precision])
+    images = pn.asarray(load_mnist(arguments[arguments.index("--data") + 1]).test_images[:3])
+    assert pn.jit(loaded)(images).argmax(axis=1).tolist() == [0, 1, 2]
+
+    Image.fromarray(SAMPLE.test_images[0]).save("digit.png")
+    assert main(["predict", "--engine", engine, result["out"], "digit.png"]) == 0
+    assert re.fullmatch(r"digit.png\t[012]\t[01].\d{4}\n", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    ("model", "precision"), [model_and_precision(*each) for each in product(ARCHITECTURES, PRESETS)]
+)
+def test_each_model_trains_and_predicts_in_each_precision(quickly, capsys, cpu, model, precision):
+    train_then_predict(quickly, capsys, cpu, model, precision)
+
+
+@pytest.mark.long
+def test_the_cnn_trains_and_predicts_in_f16_on_opencl(quickly, capsys, opencl):
+    train_then_predict(quickly, capsys, opencl, "cnn", "f16")
+
+
+def test_the_curves_are_drawn_in_the_format_that_the_name_gives(quickly, here, capsys):
+    assert main([*quickly, "--plot", "curves.PNG", "--json"]) == 0
+    out, err = capsys.readouterr()
+    assert json.loads(out)["out"] == "mnist.safetensors"
+    assert err.endswith("Saved the plot as curves.PNG\n")
+    with Image.open("curves.PNG") as picture:
+        assert picture.format == "PNG"
+    assert main([*quickly, "--plot", "curves.svg"]) == 0
+    assert re.search("<svg.*training loss.*test accuracy", Path("curves.svg").read_text(), re.DOTALL)
+
+
+def test_a_missing_plot_extra_is_reported_before_any_training(quickly, here, capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
+    assert main([*quickly, "--plot", "curves.png"]) == 2
+    out, err = capsys.readouterr()
+    assert re.fullmatch(r"portanet: error: --plot needs Matplotlib.*plot extra.*\n", err)
+    assert (out, list(here.iterdir())) == ("", [])
+
+
+def test_a_plot_that_fails_at_the_end_does_not_cost_the_model(quickly, here, capsys, monkeypatch):
+    def fill_the_disk(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", fill_the_disk)
+    assert main([*quickly, "--plot", "curves.png"]) == 2
+    assert "cannot save the plot as curves.png: No space" in capsys.readouterr().err
+    assert [path.name for path in here.iterdir()] == ["mnist.safetensors"]
 
 
 def test_a_device_without_float64_cannot_train_in_it_but_loads_the_result(quickly, capsys, cpu, monkeypatch):
@@ -139,6 +195,9 @@ def test_only_a_file_that_was_named_is_overwritten(quickly, here, capsys):
         ("--out nowhere/model.safetensors", "there is no folder .*nowhere; name another file with --out"),
         ("--out .", "it is a folder"),
         pytest.param("--out " + "x" * 300, "name too long", id="long name"),
+        ("--plot nowhere/curves.png", "the plot as .*there is no folder .*nowhere; name another file with --plot"),
+        ("--plot curves", "cannot tell the plot's format from curves; end its name in .png"),
+        ("--plot same.png --out ./same.png", "--out and --plot different files"),
         ("--epochs 0", "--epochs.*0 is not in the range"),
         ("--batch-size many", "--batch-size.*'many'"),
         ("--lr -1", "--lr.*-1.0 is not a positive number"),

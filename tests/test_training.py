@@ -6,6 +6,7 @@ from portanet import nn
 from portanet.data import LabelledImages
 from portanet.errors import ArgumentError, ShapeError
 from portanet.models import ImageClassifier
+from portanet.models.architectures import ARCHITECTURES
 from portanet.training.fitting import classifier_for
 from portanet.training.trainer import Trainer
 
@@ -64,6 +65,41 @@ def test_loss_and_accuracy_weigh_every_example_alike(cpu):
     assert trainer.test_accuracy() == (guesses == data.test_labels).mean()
 
 
+def test_the_curves_hold_each_stretchs_loss_and_each_tests_accuracy(cpu):
+    trainer = Trainer(small_classifier(), noise(150, 7), epochs=2, batch_size=2, lr=0.01)
+    results = [(trainer.train_epoch(), trainer.test_accuracy()) for _ in range(2)]
+    epochs, losses = zip(*trainer.curves.losses, strict=True)
+    assert epochs == pytest.approx([2 / 3, 1, 5 / 3, 2])
+    assert np.reshape(losses, (2, 2)) @ [2 / 3, 1 / 3] == pytest.approx([loss for loss, _ in results])
+    assert trainer.curves.accuracies == [(1, results[0][1]), (2, results[1][1])]
+
+
+@pytest.mark.parametrize("precision", ["mixed_f16", "f16", "ternary"])
+def test_gradients_too_small_for_float16_still_train(cpu, precision):
+    class Faint(nn.Sequential):
+        def forward(self, pixels):
+            return super().forward(pixels).astype(pn.float32) * 1e-8
+
+    with pn.use_precision(precision):
+        model = Faint(small_classifier())
+    *_, bias = model.parameters()
+    before = bias.tolist()
+    Trainer(model, noise(8, 1), epochs=1, batch_size=8, lr=0.5).train_epoch()
+    assert bias.tolist() != before
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("image_shape", [(3, 9, 14), (1, 1, 2)])
+def test_an_architecture_takes_any_image_shape_and_sees_every_pixel(cpu, name, image_shape):
+    pn.manual_seed(0)
+    network = ARCHITECTURES[name].build(image_shape, 7, **ARCHITECTURES[name].settings)
+    images = pn.asarray(pn.randn((2, *image_shape)), requires_grad=True)
+    logits = network(images)
+    (logits**2).sum().backward()
+    assert logits.shape == (2, 7)
+    assert images.grad.numpy().all()
+
+
 def test_training_follows_pytorch(cpu):
     torch = pytest.importorskip("torch")
     data = noise(21, 1)
@@ -103,12 +139,14 @@ def test_blank_images_do_not_divide_by_zero(cpu):
     assert np.isfinite(classifier_for(data, "mlp")(pn.asarray(data.train_images)).numpy()).all()
 
 
-def test_a_saved_classifier_comes_back_whole(cpu, tmp_path):
-    with pn.use_precision("mixed_bf16"):
-        model = small_classifier()
-    model.save(tmp_path / "model.safetensors")
-    loaded = ImageClassifier.load(tmp_path / "model.safetensors")
+@pytest.mark.parametrize(("name", "precision"), [("mlp", "ternary"), ("cnn", "bf16"), ("vit", "f16")])
+def test_a_saved_classifier_comes_back_whole(cpu, tmp_path, name, precision):
+    with pn.use_precision(precision):
+        model = ImageClassifier(name, image_size=(3, 2), classes="abcd", mean=128, std=64)
     pixels = pn.asarray(noise(9, 0).train_images)
+    model(pixels)  # moves the running statistics
+    model.eval().save(tmp_path / "model.safetensors")
+    loaded = ImageClassifier.load(tmp_path / "model.safetensors")
     np.testing.assert_array_equal(loaded(pixels).numpy(), model(pixels).numpy())
     assert (loaded.classes, loaded.precision, loaded.training) == (tuple("abcd"), model.precision, False)
 

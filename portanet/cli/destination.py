@@ -1,4 +1,4 @@
-"""Where a trained model goes."""
+"""Where the results of training go."""
 
 import os
 import tempfile
@@ -14,14 +14,14 @@ def unused_path(stem: str) -> Path:
     return next(path for path in (Path(f"{each}.safetensors") for each in stems) if not os.path.lexists(path))
 
 
-def require_writable(path: Path) -> None:
+def require_writable(path: Path, what: str, option: str) -> None:
     """Raise now what saving would raise after all the training. Nothing is left on the disk."""
     try:
         problem = _problem(Path(os.path.realpath(path)))
     except OSError as error:
         problem = error.strerror or str(error)
     if problem:
-        raise FileAccessError(f"cannot save the model as {path}: {problem}; name another file with --out")
+        raise FileAccessError(f"cannot save {what} as {path}: {problem}; name another file with {option}")
 
 
 def _problem(path: Path) -> str | None:

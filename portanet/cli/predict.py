@@ -22,7 +22,7 @@ def predict(file: str, images: tuple[str, ...], engine: str | None) -> int:
     status = 0
     with running_on(engine), pn.no_grad():
         model = ImageClassifier.load(file)
-        probabilities_of = pn.jit(lambda pixels: F.softmax(model(pixels), -1))
+        probabilities_of = pn.jit(lambda pixels: F.softmax(pn.stable(model(pixels)), -1))
         for image in images:
             try:
                 pixels = read_digit(image, model.image_size)

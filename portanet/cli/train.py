@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -12,13 +13,14 @@ import click
 import portanet as pn
 from portanet.cli.destination import require_writable, unused_path
 from portanet.cli.engine import engine_option, running_on, title
+from portanet.cli.plot import require_plottable, save_plot
 from portanet.cli.progress import progress_bar
+from portanet.core.precision import PRESETS
 from portanet.data import LabelledImages, load_mnist
 from portanet.models.architectures import ARCHITECTURES
 from portanet.training.fitting import classifier_for
 from portanet.training.trainer import Trainer
 
-_PRECISIONS = ("f32", "mixed_bf16", "f64")  # float16 would need its loss scaled, or small gradients would vanish
 _PATH = click.Path(readable=False, path_type=Path)  # the readers and writers explain a bad one better than click
 _COUNT = click.IntRange(min=1)
 
@@ -42,9 +44,10 @@ def train() -> None:
 @click.option("--batch-size", type=_COUNT, default=128, metavar="N", help="Examples in a step.")
 @click.option("--lr", type=float, callback=_positive, default=1e-3, metavar="X", help="The initial learning rate.")
 @click.option("--seed", type=int, default=0, metavar="N", help="Decides the initial weights and the examples' order.")
-@click.option("--precision", type=click.Choice(_PRECISIONS), default="f32", help="The float types.")
+@click.option("--precision", type=click.Choice(list(PRESETS)), default="f32", help="The float types.")
 @engine_option
 @click.option("--out", type=_PATH, metavar="FILE", help="Where to save.  [default: mnist.safetensors, or a free name]")
+@click.option("--plot", type=_PATH, metavar="FILE", help="Draw the loss and accuracy curves, as PNG, JPEG, SVG or PDF.")
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON, and all else to standard error.")
 def mnist(
     folder: Path | None,
@@ -57,12 +60,17 @@ def mnist(
     precision: str,
     engine: str | None,
     out: Path | None,
+    plot: Path | None,
     as_json: bool,
 ) -> None:
     """Train a classifier of handwritten digits."""
     if download and folder is not None:
         raise click.UsageError("Give --data or --download, not both.")
-    require_writable(out or unused_path("mnist"))
+    require_writable(out or unused_path("mnist"), "the model", "--out")
+    if plot:
+        require_plottable(plot)
+        if out and os.path.realpath(out) == os.path.realpath(plot):
+            raise click.UsageError("Give --out and --plot different files.")
     say = partial(click.echo, err=as_json)
 
     with running_on(engine) as device:
@@ -77,12 +85,16 @@ def mnist(
         say(f"Model:  {architecture}, {sum(each.size for each in model.parameters()):,} parameters, {precision}")
 
         started = perf_counter()
-        loss, accuracy = _run_epochs(Trainer(model, data, epochs=epochs, batch_size=batch_size, lr=lr), epochs, say)
+        trainer = Trainer(model, data, epochs=epochs, batch_size=batch_size, lr=lr)
+        loss, accuracy = _run_epochs(trainer, epochs, say)
         seconds = perf_counter() - started
 
         out = out or unused_path("mnist")  # chosen only now, as another run may have finished meanwhile
         model.save(out)
     say(f"Saved the model as {click.format_filename(out)}")
+    if plot:
+        save_plot(trainer.curves, f"{architecture}, {precision}", plot)
+        say(f"Saved the plot as {click.format_filename(plot)}")
     if as_json:
         result = {
             "engine": str(device).partition(":")[0],

@@ -68,7 +68,7 @@ def _slot_dtype(slot: str, like: DTypeLike) -> DType:
 PrecisionLike: TypeAlias = Precision | str
 
 DEFAULT = Precision()
-_PRESETS = {
+PRESETS = {
     "f32": DEFAULT,
     "mixed_f16": Precision(compute=float16),
     "mixed_bf16": Precision(compute=bfloat16),
@@ -82,9 +82,9 @@ _PRESETS = {
 def as_precision(like: PrecisionLike) -> Precision:
     if isinstance(like, Precision):
         return like
-    if not isinstance(like, str) or like not in _PRESETS:
-        raise ArgumentError(f"{like!r} is not a precision; use a pn.Precision or one of: {', '.join(_PRESETS)}")
-    return _PRESETS[like]
+    if not isinstance(like, str) or like not in PRESETS:
+        raise ArgumentError(f"{like!r} is not a precision; use a pn.Precision or one of: {', '.join(PRESETS)}")
+    return PRESETS[like]
 
 
 def use_precision(precision: PrecisionLike) -> AbstractContextManager[None]:

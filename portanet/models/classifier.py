@@ -15,7 +15,7 @@ class ImageClassifier(nn.Module):
     """Maps raw grey pixels, `(n, height, width)` from 0 to 255, to logits, `(n, len(classes))`.
 
     Args:
-        architecture: The network's name: `"mlp"`.
+        architecture: The network's name: `"mlp"`, `"cnn"` or `"vit"`.
         image_size: `(height, width)`.
         classes: The name of each class, in the order of the logits.
         mean, std: The network sees `(pixel − mean) / std`.
@@ -42,13 +42,14 @@ class ImageClassifier(nn.Module):
         self.image_size = (height, width)
         self.classes = tuple(classes)
         self.mean, self.std = float(mean), float(std)
-        self.network = ARCHITECTURES[architecture].build(self.image_size, len(self.classes), **self.settings)
+        self.network = ARCHITECTURES[architecture].build((1, height, width), len(self.classes), **self.settings)
 
     def forward(self, pixels: pn.Tensor) -> pn.Tensor:
         if pixels.shape[1:] != self.image_size:
             height, width = self.image_size
             raise ShapeError(f"ImageClassifier: got shape {pixels.shape}; pass a batch of shape (n, {height}, {width})")
-        logits: pn.Tensor = self.network((pixels.astype(self.precision.param) - self.mean) / self.std)
+        images = (pixels.astype(self.precision.param.arithmetic) - self.mean) / self.std
+        logits: pn.Tensor = self.network(images[:, None])
         return logits
 
     def save(self, path: str | os.PathLike[str]) -> None:

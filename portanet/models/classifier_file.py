@@ -35,7 +35,7 @@ def write(contents: Contents, path: str | os.PathLike[str]) -> None:
         "architecture": {"name": given["architecture"], "settings": given["settings"]},
         "input": {"size": list(given["image_size"]), "mean": given["mean"], "std": given["std"]},
         "classes": list(given["classes"]),
-        "precision": {slot: getattr(contents.precision, slot).name for slot in _SLOTS},
+        "precision": contents.precision.as_dict(),
         # As arrays they load into host memory, so even a device that lacks their dtype can take them.
         "weights": {name: tensor.numpy() for name, tensor in contents.weights.items()},
     }

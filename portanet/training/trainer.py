@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import portanet as pn
 from portanet import nn, optim
@@ -16,15 +17,29 @@ class DivergedError(pn.PortanetError, ArithmeticError):
     """The loss is no longer a finite number."""
 
 
+@dataclass
+class Curves:
+    """Points of (epochs done, value): the mean training loss since the point before, and the test accuracy."""
+
+    losses: list[tuple[float, float]] = field(default_factory=list)
+    accuracies: list[tuple[float, float]] = field(default_factory=list)
+
+
 class Trainer:
-    """Adam on cross-entropy, with a rate that falls from `lr` to zero along a cosine in the course of `epochs`."""
+    """Adam on cross-entropy, with a rate that falls from `lr` to zero along a cosine in the course of `epochs`.
+
+    A model that computes in `float16` has its loss scaled.
+    """
 
     def __init__(self, model: nn.Module, data: LabelledImages, *, epochs: int, batch_size: int, lr: float) -> None:
         self.model = model
         self.batch_size = batch_size
         self.examples = len(data.train_labels)
+        self._steps_an_epoch = math.ceil(self.examples / batch_size)
         self.optimizer = optim.Adam(model.parameters(), lr=lr)
-        self.schedule = optim.lr_scheduler.CosineAnnealingLR(self.optimizer, epochs * -(-self.examples // batch_size))
+        self.schedule = optim.lr_scheduler.CosineAnnealingLR(self.optimizer, epochs * self._steps_an_epoch)
+        self.scaler = optim.GradScaler(enabled=pn.float16 in (model.precision.param, model.precision.compute))
+        self.curves = Curves()
         self._images, self._labels = pn.asarray(data.train_images), pn.asarray(data.train_labels)
         self._test_images, self._test_labels = pn.asarray(data.test_images), pn.asarray(data.test_labels)
         self._compiled_step, self._compiled_score = pn.jit(self._step), pn.jit(self._score)
@@ -38,8 +53,9 @@ class Trainer:
         order = pn.randperm(self.examples)
         total, done = 0.0, 0
         for stretch in _spans(self.examples, _STEPS_BETWEEN_READS * self.batch_size):
-            total += self._train_on(order[stretch])
-            done = stretch.stop
+            loss = self._train_on(order[stretch])
+            self.curves.losses.append((self._epochs_done(), loss / (stretch.stop - done)))
+            total, done = total + loss, stretch.stop
             if on_progress:
                 on_progress(done, total / done)
         return total / done
@@ -52,7 +68,12 @@ class Trainer:
             batches = _spans(count, _TEST_BATCH)
             scores = [self._compiled_score(self._test_images[batch], self._test_labels[batch]) for batch in batches]
         self._require_finite(sum(float(loss) for loss, _ in scores))  # no training loss has seen the last update
-        return sum(int(correct) for _, correct in scores) / count
+        accuracy = sum(int(correct) for _, correct in scores) / count
+        self.curves.accuracies.append((self._epochs_done(), accuracy))
+        return accuracy
+
+    def _epochs_done(self) -> float:
+        return self.schedule.last_epoch / self._steps_an_epoch
 
     def _train_on(self, indices: pn.Tensor) -> float:
         """Take a step for each batch of these examples, and return the sum of their losses."""
@@ -65,8 +86,9 @@ class Trainer:
     def _step(self, indices: pn.Tensor, total: pn.Tensor) -> pn.Tensor:
         self.optimizer.zero_grad()
         loss = F.cross_entropy(self.model(self._images[indices]), self._labels[indices])
-        loss.backward()
-        self.optimizer.step()
+        self.scaler.scale(loss).backward()
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
         return total + len(indices) * loss.detach().astype(total.dtype)
 
     def _score(self, images: pn.Tensor, labels: pn.Tensor) -> tuple[pn.Tensor, pn.Tensor]:

@@ -1,0 +1,49 @@
+"""Draws the curves of a training run. It needs the `plot` extra."""
+
+from importlib import import_module
+from pathlib import Path
+
+import click
+
+from portanet.cli.destination import require_writable
+from portanet.errors import FileAccessError
+from portanet.files.atomic import replacing
+from portanet.training.trainer import Curves
+
+_SUFFIXES = (".png", ".jpg", ".jpeg", ".svg", ".pdf")
+
+
+def require_plottable(path: Path) -> None:
+    """Raise now what `save_plot` would raise after all the training."""
+    if path.suffix.lower() not in _SUFFIXES:
+        raise click.ClickException(f"cannot tell the plot's format from {path}; end its name in {', '.join(_SUFFIXES)}")
+    require_writable(path, "the plot", "--plot")
+    try:
+        import_module("matplotlib.figure")
+    except ImportError as error:
+        raise click.ClickException(
+            f"--plot needs Matplotlib ({error}); install portanet's plot extra, or run: pip install matplotlib"
+        ) from error
+
+
+def save_plot(curves: Curves, title: str, path: Path) -> None:
+    from matplotlib.figure import Figure  # not pyplot, which would look for a display
+    from matplotlib.ticker import PercentFormatter
+
+    figure = Figure(figsize=(9, 3.6), dpi=150, layout="constrained")
+    figure.suptitle(title)
+    loss_axes, accuracy_axes = figure.subplots(1, 2, sharex=True)
+    for axes, points, label in [
+        (loss_axes, curves.losses, "training loss"),
+        (accuracy_axes, curves.accuracies, "test accuracy"),
+    ]:
+        axes.plot(*zip(*points, strict=True), marker=".")
+        axes.set(xlabel="epoch", ylabel=label)
+        axes.grid(alpha=0.3)
+    loss_axes.set(xlim=(0, None), ylim=(0, None))
+    accuracy_axes.yaxis.set_major_formatter(PercentFormatter(xmax=1))
+    try:
+        with replacing(path) as draft:
+            figure.savefig(draft, format=path.suffix[1:].lower())
+    except OSError as error:
+        raise FileAccessError(f"cannot save the plot as {path}: {error.strerror or error}") from error
