@@ -10,6 +10,7 @@ import pytest
 
 import portanet as pn
 from portanet.conformance import op_table
+from portanet.conformance.layer_cases import CASES
 from portanet.conformance.records import DESCRIBED, FAMILIES
 
 SUITE = ["--pyargs", "portanet.conformance"]
@@ -35,6 +36,12 @@ def test_every_public_op_has_a_record():
         name for name, op in public.items() if op not in recorded and name.removeprefix("portanet.") not in DESCRIBED
     ]
     assert not missing, "add records for these to portanet/conformance/records"
+
+
+def test_every_layer_has_a_case():
+    containers = {"Module", "ModuleDict", "ModuleList", "Sequential"}
+    classes = [each for name in pn.nn.__all__ if isinstance(each := getattr(pn.nn, name), type)]
+    assert {each.__name__ for each in classes if issubclass(each, pn.nn.Module)} - containers == set(CASES)
 
 
 def test_no_two_records_share_a_name():

@@ -8,6 +8,7 @@ import pytest
 import portanet as pn
 from portanet.conformance import test_chains as chains
 from portanet.conformance import test_elementwise as elementwise
+from portanet.conformance import test_layers as layers
 from portanet.conformance import test_records as records
 from portanet.conformance import test_sizes as sizes
 from portanet.conformance.subject import Subject, poisoned
@@ -165,6 +166,7 @@ FAULTS = {
     "loses a tile's tail": (loses_a_tiles_tail, sizes.test_product_dtypes, "matmul", pn.float16),
     "takes < for <=": (swapped("less_equal", "less"), elementwise.test_edge_values_and_noise, "comparisons", pn.uint16),
     "takes sin for cos": (swapped("cos", "sin"), elementwise.test_gradients, "functions", 1),
+    "takes sin for tanh": (swapped("tanh", "sin"), layers.test_presets, "recurrent"),
     "fuses wrongly": (fuses_wrongly, lambda subject: [chains.test_chains(subject, seed) for seed in range(20)]),
     "overwrites instead of adding": (overwrites_instead_of_adding, records.test_gradients, "take"),
     "lets the first duplicate win": (lets_the_first_duplicate_win, sizes.test_the_last_duplicate_wins, "x[arrays] = v"),
@@ -212,5 +214,7 @@ def test_a_missing_capability_is_skipped_with_its_reason(install, monkeypatch):
         records.test_values(subject, "astype")
         with pytest.raises(pytest.skip.Exception, match="faulty declares that it has no float64"):
             elementwise.test_every_cast(subject, pn.float64)
+        with pytest.raises(pytest.skip.Exception, match="faulty declares that it has no float64"):
+            layers.test_float64(subject, "eager")
         with pytest.raises(pytest.skip.Exception, match="faulty declares that it flushes subnormals"):
             elementwise.test_subnormals_are_kept(subject, pn.float32)

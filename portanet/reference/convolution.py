@@ -53,7 +53,7 @@ def transposed_convolution(
     for place in np.ndindex(*x.shape[-count:]):
         stamp = (x[(..., *place)].reshape(*leading, groups, channels // groups, 1) * filters).sum(-2)
         y[_window(place * stride, reach, dilation)] += stamp.reshape(*leading, groups * features, *taps)
-    return _biased(count, y[(..., *map(slice, padding, lengths - padding))], bias)
+    return _biased(count, y[_window(padding, lengths - 2 * padding - 1, _each(count, 1))], bias)
 
 
 def max_pool(

@@ -1,0 +1,116 @@
+"""One small case of each layer and loss."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+import portanet as pn
+from portanet import nn
+from portanet.conformance.layouts import Array
+from portanet.dtypes import float32
+from portanet.layout import Shape
+
+
+def grid(shape: Shape, seed: int, reach: float = 2) -> Array:
+    """Odd multiples of reach / 128, which every float dtype holds exactly.
+
+    So no conversion of an operand rounds, and none moves it across a kink. An odd number of them never average to
+    twice one of them, where a ternary weight would be on its threshold.
+    """
+    return np.asarray((2 * np.random.default_rng(seed).integers(-64, 64, shape) + 1) * reach / 128)
+
+
+@dataclass(frozen=True)
+class Case:
+    build: Callable[[], nn.Module]
+    inputs: tuple[Array, ...]
+    """Floats come in the `compute` dtype, as from a layer before. The first gets a gradient."""
+    kind: Literal["plain", "product", "loss"] = "plain"
+    """A product is given `float32`, and must itself convert to `compute`. A loss returns the `stable` dtype."""
+    depth: int = 1
+    """How many ops lie on the longest path through the layer."""
+
+
+_ROWS, _LINES, _IMAGES, _TOKENS = grid((5, 9), 0), grid((2, 4, 9), 0), grid((2, 4, 5, 6), 0), grid((3, 2, 9), 0)
+_CLASSES, _TARGETS = np.array([0, 8, 3, 3, 5]), grid((5, 9), 1, 1)
+
+
+def _class_weights() -> pn.Tensor:
+    return pn.asarray(np.abs(grid((9,), 2)), dtype=float32)
+
+
+def _block() -> nn.Module:
+    """With GELU, since after a product, rounding could move a value across the kink of ReLU."""
+    return nn.TransformerEncoderLayer(9, 3, 11, 0.0, "gelu")
+
+
+# The layers of a group are alike, and a quick run on an engine that compiles checks only the first.
+GROUPS: dict[str, dict[str, Case]] = {
+    "linear": {"Linear": Case(lambda: nn.Linear(9, 4), (_ROWS,), "product")},
+    "ternary": {"BitLinear": Case(lambda: nn.BitLinear(9, 4), (_ROWS,), "product")},
+    "embedding": {"Embedding": Case(lambda: nn.Embedding(9, 4, padding_idx=5), (_CLASSES,))},
+    "convolution": {
+        "Conv2d": Case(lambda: nn.Conv2d(4, 6, 3, padding=1, groups=2), (_IMAGES,), "product"),
+        "Conv1d": Case(lambda: nn.Conv1d(4, 3, 2, stride=2, dilation=2), (_LINES,), "product"),
+        "ConvTranspose1d": Case(lambda: nn.ConvTranspose1d(4, 3, 3), (_LINES,), "product"),
+        "ConvTranspose2d": Case(lambda: nn.ConvTranspose2d(4, 3, 3, stride=2), (_IMAGES,), "product"),
+    },
+    "resampling": {
+        "MaxPool2d": Case(lambda: nn.MaxPool2d(2), (_IMAGES,)),
+        "MaxPool1d": Case(lambda: nn.MaxPool1d(3, 2, 1), (_LINES,)),
+        "AvgPool1d": Case(lambda: nn.AvgPool1d(3), (_LINES,)),
+        "AvgPool2d": Case(lambda: nn.AvgPool2d(3, 2, 1), (_IMAGES,)),
+        "AdaptiveAvgPool1d": Case(lambda: nn.AdaptiveAvgPool1d(4), (_LINES,)),
+        "AdaptiveAvgPool2d": Case(lambda: nn.AdaptiveAvgPool2d(1), (_IMAGES,)),
+        "Upsample": Case(lambda: nn.Upsample(scale_factor=2, mode="linear"), (_LINES,)),
+        "Flatten": Case(nn.Flatten, (_IMAGES,)),
+        "Identity": Case(nn.Identity, (_ROWS,)),
+    },
+    "batch norm": {
+        "BatchNorm2d": Case(lambda: nn.BatchNorm2d(4), (_IMAGES,)),
+        "BatchNorm1d": Case(lambda: nn.BatchNorm1d(9).eval(), (_ROWS,)),
+    },
+    "norms": {
+        "RMSNorm": Case(lambda: nn.RMSNorm(9, eps=1e-6), (_ROWS,)),
+        "LayerNorm": Case(lambda: nn.LayerNorm(9), (_ROWS,)),
+        "GroupNorm": Case(lambda: nn.GroupNorm(2, 4), (_LINES,)),
+    },
+    "dropout": {"Dropout": Case(lambda: nn.Dropout(0.3), (_ROWS,))},
+    "activations": {
+        layer.__name__: Case(layer, (_IMAGES,))
+        for layer in (nn.SiLU, nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.Sigmoid, nn.Tanh, nn.Softplus, nn.SwiGLU)
+    },
+    "softmax": {"Softmax": Case(nn.Softmax, (_ROWS,)), "LogSoftmax": Case(nn.LogSoftmax, (_ROWS,))},
+    "positions": {
+        "RotaryEmbedding": Case(nn.RotaryEmbedding, (_IMAGES,)),
+        "SinusoidalPositions": Case(lambda: nn.SinusoidalPositions(9), (_LINES,)),
+    },
+    "transformer": {
+        "TransformerEncoderLayer": Case(_block, (_TOKENS,), depth=8),
+        "TransformerEncoder": Case(lambda: nn.TransformerEncoder(_block(), 2), (_TOKENS,), depth=16),
+        "MultiheadAttention": Case(
+            lambda: nn.MultiheadAttention(9, 3), (_TOKENS, grid((4, 2, 9), 1), grid((4, 2, 9), 2)), "product", depth=4
+        ),
+    },
+    "recurrent": {
+        "LSTMCell": Case(lambda: nn.LSTMCell(9, 4), (_ROWS,), "product", depth=3),
+        "GRUCell": Case(lambda: nn.GRUCell(9, 4), (_ROWS,), "product", depth=3),
+        "LSTM": Case(lambda: nn.LSTM(9, 4), (_TOKENS,), "product", depth=7),
+        "GRU": Case(lambda: nn.GRU(9, 4), (_TOKENS,), "product", depth=7),
+    },
+    "class losses": {
+        "CrossEntropyLoss": Case(
+            lambda: nn.CrossEntropyLoss(_class_weights(), ignore_index=5, label_smoothing=0.1),
+            (_ROWS, _CLASSES),
+            "loss",
+        ),
+        "NLLLoss": Case(lambda: nn.NLLLoss(_class_weights()), (-np.abs(_ROWS), _CLASSES), "loss"),
+    },
+    "other losses": {
+        "BCEWithLogitsLoss": Case(nn.BCEWithLogitsLoss, (_ROWS, np.abs(_TARGETS)), "loss"),
+        **{loss.__name__: Case(loss, (_ROWS, _TARGETS), "loss") for loss in (nn.MSELoss, nn.L1Loss, nn.HuberLoss)},
+    },
+}
+CASES = {name: case for group in GROUPS.values() for name, case in group.items()}
