@@ -1,5 +1,6 @@
 """Fixtures for all tests. `engine` runs a test on each built-in engine, and `run` both eager and compiled."""
 
+import functools
 import importlib
 import os
 import subprocess
@@ -9,7 +10,9 @@ import textwrap
 import pytest
 
 import portanet as pn
+from portanet.core import placement
 from portanet.core.program import Program
+from portanet.engines import plugins, registry
 
 OPENCL = os.environ.get("PORTANET_TEST_OPENCL", "opencl")
 
@@ -50,6 +53,16 @@ def cpu():
 @pytest.fixture
 def opencl():
     yield from use(OPENCL)
+
+
+@pytest.fixture
+def fresh(monkeypatch):
+    """Forgets every engine and choice, for one test."""
+    monkeypatch.setattr(registry, "_named", {})
+    monkeypatch.setattr(registry, "_open", functools.cache(registry._open.__wrapped__))
+    monkeypatch.setattr(registry, "_factories", functools.cache(plugins.discover))
+    monkeypatch.setattr(placement, "_chosen", None)
+    monkeypatch.delenv("PORTANET_ENGINE", raising=False)
 
 
 @pytest.fixture(params=["eager", "compiled"])

@@ -1,10 +1,8 @@
-"""Naming and choosing engines, plugins, memory, threads and the profiler."""
+"""Naming and choosing engines, memory, threads and the profiler."""
 
-import functools
 import gc
 import pickle
 import sys
-import textwrap
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -14,8 +12,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import portanet as pn
-from portanet.core import placement
-from portanet.engines import DeviceInfo, plugins, registry
+from portanet.engines import DeviceInfo, registry
 from portanet.engines.cpu import CpuEngine
 from portanet.errors import EngineError
 from portanet.nn import functional as F
@@ -39,16 +36,6 @@ class FailsBuilds(Mock):
 class ComputesNothing(Mock):
     def compile(self, specs):
         return [replace(kernel, launch=lambda regions, scalars: None) for kernel in super().compile(specs)]
-
-
-@pytest.fixture
-def fresh(monkeypatch):
-    """Forgets every engine and choice, for one test."""
-    monkeypatch.setattr(registry, "_named", {})
-    monkeypatch.setattr(registry, "_open", functools.cache(registry._open.__wrapped__))
-    monkeypatch.setattr(registry, "_factories", functools.cache(plugins.discover))
-    monkeypatch.setattr(placement, "_chosen", None)
-    monkeypatch.delenv("PORTANET_ENGINE", raising=False)
 
 
 @pytest.fixture
@@ -174,15 +161,6 @@ def test_available_lists_the_names_that_work(machine):
     assert pn.engines.available() == ["cpu", "cpu:0", "opencl", "opencl:1"]
 
 
-def test_an_engine_for_another_interface_version_is_refused(machine):
-    class Future(Mock):
-        interface_version = 99
-
-    machine(future=lambda: Future("a"))
-    with pytest.raises(EngineError, match="version 99 of the engine interface"):
-        pn.use_engine("future")
-
-
 def test_a_device_without_float64_suggests_float32(machine):
     machine(Mock("a", float64=False, kind="gpu"))
     for make in (lambda: pn.asarray(np.ones(1)), lambda: pn.ones(1).astype(pn.float64)):
@@ -212,67 +190,7 @@ def test_a_misspelt_setting_raises_and_is_not_taken_for_a_broken_driver(fresh, m
         pn.jit(default)()
 
 
-# Plugins
-
-OFFERING = """
-    import portanet as pn
-    from portanet.engines.cpu import CpuEngine
-
-    @pn.hookimpl
-    def portanet_engines():
-        return {%s}
-"""
-
-
-@pytest.fixture
-def install(fresh, tmp_path, monkeypatch):
-    """Installs a distribution with one entry point."""
-    modules = []
-
-    def install_plugin(name, source):
-        modules.append(module := f"plugin_{len(modules)}")
-        (tmp_path / f"{module}.py").write_text(textwrap.dedent(source))
-        (info := tmp_path / f"{module}-1.dist-info").mkdir()
-        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {module}\nVersion: 1\n")
-        (info / "entry_points.txt").write_text(f"[portanet]\n{name} = {module}\n")
-        monkeypatch.syspath_prepend(tmp_path)
-
-    yield install_plugin
-    for module in modules:
-        sys.modules.pop(module, None)
-
-
-def test_a_plugin_is_used_by_name_and_its_other_factories_wait(install):
-    install("mine", OFFERING % "'Mine': CpuEngine, 'other': lambda: exit('called')")
-    x = pn.ones(2, device="mine") * 2
-    assert (str(x.device), x.tolist()) == ("mine:0", [2, 2])
-
-
-@pytest.mark.parametrize(
-    ("source", "message"),
-    [
-        ("import a_driver_that_is_missing", "did not load: No module named 'a_driver_that_is_missing'"),
-        ("def broken(", "did not load"),
-        ("raise SystemExit('no licence')", "no licence"),
-        ("", "has no @hookimpl portanet_engines"),
-        (OFFERING.replace("portanet_engines", "portanet_engine") % "", "unknown hook"),
-        (OFFERING % "'cpu': CpuEngine", "'cpu' is already taken"),
-        (OFFERING % "'bad': lambda: 1 / 0", "division by zero"),
-    ],
-    ids=["import", "syntax", "exit", "no hook", "misspelt hook", "taken name", "factory"],
-)
-def test_a_broken_plugin_breaks_only_itself(install, source, message):
-    install("bad", source)
-    install("good", OFFERING % "'good': CpuEngine")
-    assert [pn.asarray(1, device=name).item() for name in ("cpu", "good")] == [1, 1]
-    with pytest.raises(EngineError, match=message):
-        pn.use_engine("bad")
-
-
-def test_a_broken_plugin_does_not_take_a_working_engines_name(install):
-    install("fast", "raise ImportError")
-    install("newer", OFFERING % "'fast': CpuEngine")
-    assert pn.asarray(1, device="fast").item() == 1
+# Importing
 
 
 def test_importing_loads_no_driver_plugin_or_optional_package(python):

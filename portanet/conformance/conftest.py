@@ -7,6 +7,7 @@ from typing import Any
 import pytest
 
 import portanet as pn
+from portanet.conformance.known_failures import expect_failure_if_listed, note_names
 from portanet.conformance.records import FAMILY_OF
 from portanet.conformance.subject import Subject, poisoned
 from portanet.conformance.summary import print_summary
@@ -42,6 +43,11 @@ def _family(test: Any) -> Any:
     return given.get("family") or FAMILY_OF.get(given.get("name")) or test.module.FAMILY
 
 
+@pytest.hookimpl(tryfirst=True)  # before -k leaves any out
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    note_names(config, items)
+
+
 @pytest.fixture
 def subject(request: pytest.FixtureRequest) -> Iterator[Subject]:
     """The engine under test, as the default device."""
@@ -52,6 +58,7 @@ def subject(request: pytest.FixtureRequest) -> Iterator[Subject]:
         is_required = request.config.getoption("engine", None) or os.environ.get("CI")
         (pytest.fail if is_required else pytest.skip)(f"{request.param} is NOT being tested: {error}")
     with poisoned(request.param) as device:
+        expect_failure_if_listed(request.node, device.engine)
         yield Subject(request.param, device, request.config.getoption("thorough", False))
 
 

@@ -4,7 +4,8 @@ from collections import Counter, defaultdict
 
 import pytest
 
-_COLUMNS = {"passed": "passed", "failed": "failed", "error": "failed", "skipped": "skipped"}
+_COLUMNS = {"passed": "passed", "failed": "failed", "error": "failed", "skipped": "skipped", "xfailed": "known"}
+_MENDED = "[XPASS(strict)] "
 
 
 def print_summary(terminal: pytest.TerminalReporter) -> None:
@@ -16,12 +17,18 @@ def print_summary(terminal: pytest.TerminalReporter) -> None:
             if labels.keys() >= {"engine", "family"}:
                 counts[labels["engine"]][labels["family"]][column] += 1
                 if outcome == "skipped":
-                    reasons[labels["engine"]][report.longrepr[2].removeprefix("Skipped: ")] += 1
+                    reasons[labels["engine"]][f"skipped: {report.longrepr[2].removeprefix('Skipped: ')}"] += 1
+                elif outcome == "xfailed":
+                    reasons[labels["engine"]][f"known to fail: {report.wasxfail}"] += 1
+                elif str(report.longrepr).startswith(_MENDED):
+                    reason = str(report.longrepr).removeprefix(_MENDED)
+                    reasons[labels["engine"]][f"passed, so must leave known_failures(): {reason}"] += 1
     for engine, families in sorted(counts.items()):
         terminal.section(f"conformance of {engine}")
-        terminal.line(f"{'family':<20}{'passed':>8}{'failed':>8}{'skipped':>9}")
+        has_known = any(count["known"] for count in families.values())
+        terminal.line(f"{'family':<20}{'passed':>8}{'failed':>8}{'skipped':>9}" + f"{'known':>7}" * has_known)
         for family, count in [*sorted(families.items()), ("all", sum(families.values(), Counter[str]()))]:
             row = f"{family:<20}{count['passed']:>8}{count['failed']:>8}{count['skipped']:>9}"
-            terminal.line(row, red=bool(count["failed"]))
+            terminal.line(row + f"{count['known']:>7}" * has_known, red=bool(count["failed"]))
         for reason, number in reasons[engine].items():
-            terminal.line(f"{number} skipped: {reason}", yellow=True, bold=True)
+            terminal.line(f"{number} {reason}", yellow=True, bold=True)

@@ -13,7 +13,7 @@ from portanet.engines.optional_specs import (
     ContractionSpec,
     TriangularSolveSpec,
 )
-from portanet.engines.registry import DeviceReport, available, survey
+from portanet.engines.registry import DeviceReport, available, register, survey
 from portanet.engines.scalar import (
     PRIMITIVES,
     Accumulator,
@@ -35,5 +35,6 @@ __all__ = [
     "Buffer", "Check", "CholeskySpec", "ComputeEngine", "Constant", "ContractionSpec", "Device", "DeviceInfo",
     "DeviceReport", "DiskCache", "EngineFactory", "Evaluator", "GatherSpec", "Index", "Instruction", "Kernel",
     "KernelSpec", "Load", "MapSpec", "MatmulSpec", "Operand", "ReduceSpec", "Region", "Scalar", "ScalarProgram",
-    "ScatterSpec", "Store", "TriangularSolveSpec", "available", "hookimpl", "host_view", "survey",
+    "ScatterSpec", "Store", "TriangularSolveSpec", "available", "hookimpl", "host_view",
+    "register", "survey",
 ]  # fmt: skip

@@ -1,7 +1,7 @@
 """The interface that a device implements."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, TypeAlias
 
@@ -83,3 +83,11 @@ class ComputeEngine(ABC):
     @abstractmethod
     def compile(self, specs: Sequence[KernelSpec]) -> Sequence[Kernel]:
         """One kernel for each spec. They come together because one big build is faster than many small ones."""
+
+    def known_failures(self) -> Mapping[str, str]:
+        """The conformance tests that this device is known to fail, each with the reason.
+
+        A test is named as pytest names it, less the engine: `test_values[cbrt]`. `*` stands for any text. The run fails
+        if such a test passes, or if a name fits no test.
+        """
+        return {}

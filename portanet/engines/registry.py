@@ -8,6 +8,7 @@ from threading import RLock
 from portanet import settings
 from portanet.engines import plugins
 from portanet.engines.device import Device
+from portanet.engines.hooks import EngineFactory
 from portanet.engines.interface import INTERFACE_VERSION, ComputeEngine, DeviceInfo
 from portanet.errors import EngineError
 
@@ -36,6 +37,16 @@ def resolve(name: str | None) -> Device:
         with _lock:
             _named[name] = _automatic() if name is None else _find(name)
     return _named[name]
+
+
+def register(name: str, factory: EngineFactory) -> None:
+    """Add an engine to this process, as a plugin's hook would. `factory` is called when `name` is first wanted."""
+    with _lock:
+        try:
+            plugins.check_offer(name, factory, taken=_factories())
+        except EngineError as error:
+            raise EngineError(f"register: {error}; give a new name, and what makes the engine") from None
+        _factories()[name.lower()] = factory
 
 
 def used() -> list[Device]:
@@ -67,18 +78,37 @@ def _reports(engine: str) -> Iterator[DeviceReport]:
 def _open(engine: str) -> tuple[list[Device], str | None]:
     """An engine's devices, or the reason that it has none."""
     try:
-        made = _factories()[engine]()
-        instances = [made] if isinstance(made, ComputeEngine) else list(made)
-        for instance in instances:
-            if instance.interface_version != INTERFACE_VERSION:
-                raise EngineError(
-                    f"it was written for version {instance.interface_version} of the engine interface, and this "
-                    f"portanet has version {INTERFACE_VERSION}; upgrade the older of the two"
-                )
+        instances = _made_by(_factories()[engine])
         devices = [Device(f"{engine}:{index}", instance, resolve) for index, instance in enumerate(instances)]
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         return [], str(error) or type(error).__name__
     return devices, None if devices else "it found no device"
+
+
+def _made_by(factory: EngineFactory) -> list[ComputeEngine]:
+    if isinstance(factory, type) and issubclass(factory, ComputeEngine):
+        _check_class(factory)  # before Python refuses to make one, and says less
+    made = factory()
+    instances = list(made) if isinstance(made, Iterable) else [made]
+    for instance in instances:
+        if not isinstance(instance, ComputeEngine):
+            raise EngineError(f"its factory gave {type(instance).__name__!r}, not a pn.engines.ComputeEngine")
+        _check_class(type(instance))
+        info = instance.describe()
+        if not isinstance(info, DeviceInfo) or info.kind not in _KINDS_BY_PREFERENCE:
+            kinds = ", ".join(_KINDS_BY_PREFERENCE)
+            raise EngineError(f"its describe() must return a pn.engines.DeviceInfo whose kind is one of {kinds}")
+    return instances
+
+
+def _check_class(engine: type[ComputeEngine]) -> None:
+    if engine.interface_version != INTERFACE_VERSION:
+        raise EngineError(
+            f"it was written for version {engine.interface_version} of the engine interface, and this "
+            f"portanet has version {INTERFACE_VERSION}; upgrade the older of the two"
+        )
+    if missing := ", ".join(sorted(engine.__abstractmethods__)):
+        raise EngineError(f"{engine.__name__} lacks {missing}, which every engine must have; repair or upgrade it")
 
 
 def _find(name: str) -> Device:

@@ -1,8 +1,11 @@
 """Lays out source text."""
 
 import re
+import sys
 from collections.abc import Sequence
 from textwrap import indent
+
+from portanet import settings
 
 _PLACEHOLDER = re.compile(r"^(?P<margin> *)\$(?P<lines>\w+)\n|\$(?P<word>\w+)|\$\{(?P<braced>\w+)\}", re.MULTILINE)
 
@@ -23,3 +26,9 @@ def fill(template: str, **parts: object) -> str:
         return "".join(indent(line, match["margin"]) + "\n" for line in lines)
 
     return _PLACEHOLDER.sub(replacement, template)
+
+
+def show_source(text: str) -> None:
+    """Print a program that is about to be built, if `PORTANET_DEBUG=kernels` asks for that."""
+    if settings.print_kernels():
+        print(text, file=sys.stderr)

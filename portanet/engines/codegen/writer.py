@@ -77,8 +77,8 @@ class KernelWriter:
         return self.dialect(point.lanes).store(name, index, step, operand.dtype, register)
 
     def address(self, operand: Operand, point: Point) -> str:
-        """A pointer to the element at `point` of an operand that has been loaded or stored."""
-        name = self.pointers[operand.slot].name
+        """A pointer to the element at `point`. It is to constant memory, unless the operand is also stored."""
+        name = self._pointer(operand.slot, "in", operand.dtype, is_written=False)
         return f"{name} + {self._address(name, operand.strides, point)[0]}"
 
     def apply(self, primitive: str, dtype: DType, *args: str, lanes: int = 1) -> str:
