@@ -15,6 +15,9 @@ from portanet import nn, optim
 from portanet.nn import functional as F
 
 ACTIVATIONS = [
+    ("ReLU", {}),
+    ("Softmax", {"dim": 0}),
+    ("LogSoftmax", {"dim": -1}),
     ("LeakyReLU", {}),
     ("LeakyReLU", {"negative_slope": 0.2}),
     ("ELU", {}),

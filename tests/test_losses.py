@@ -59,6 +59,7 @@ def test_a_loss_is_pytorchs(cpu, run, torch, case, reduction):
         return after_a_layer(library_nn, asarray, name, options | {"reduction": reduction})
 
     assert_parity(build, SCORES, target, run=run)
+    assert repr(build(nn)) == repr(build(torch.nn))
 
 
 @pytest.mark.parametrize("loss", [*ALL_BUT_NLL, F.nll_loss])

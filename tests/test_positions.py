@@ -23,6 +23,13 @@ def test_known_values(cpu):
     assert_allclose(nn.SinusoidalPositions(4)(0 * x), [[0, 1, 0, 1], [sin, cos, slow_sin, slow_cos]], rtol=1e-6)
 
 
+def test_they_show_their_settings_and_save_nothing(cpu):
+    layers = nn.RotaryEmbedding(4), nn.SinusoidalPositions(4, base=50.0)
+    assert repr(layers[0]) == "RotaryEmbedding(head_dim=4, base=10000.0, interleaved=False)"
+    assert repr(layers[1]) == "SinusoidalPositions(d_model=4, base=50.0)"
+    assert nn.Sequential(*layers).state_dict() == {}
+
+
 def test_rotary_scores_depend_only_on_distance(cpu):
     turn, query, key = nn.RotaryEmbedding(8), pn.asarray(normal(5, 8)), pn.asarray(normal(5, 8, seed=1))
     assert_allclose(turn(query, 30) @ turn(key, 30).T, turn(query) @ turn(key).T, atol=1e-4)

@@ -6,6 +6,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from parity import assert_parity, normal
 
 import portanet as pn
 from portanet import nn, optim
@@ -45,18 +46,13 @@ def test_a_sum_beyond_float16_is_scaled_before_it_is_rounded(each_engine, run):
 
 
 def test_the_gradient_goes_straight_through(each_engine, run, torch):
-    def theirs(x, weight, bias):
-        scale = weight.abs().mean(1, keepdim=True)
-        effective = scale * weight.sign() * (weight.abs() > scale / 2)
-        return torch.nn.functional.linear(x, weight + (effective - weight).detach(), bias)
+    class Theirs(torch.nn.Linear):
+        def forward(self, x):
+            scale = self.weight.abs().mean(1, keepdim=True)
+            effective = scale * self.weight.sign() * (self.weight.abs() > scale / 2)
+            return torch.nn.functional.linear(x, self.weight + (effective - self.weight).detach(), self.bias)
 
-    rng = np.random.default_rng(0)
-    *arrays, cotangent = (rng.standard_normal(shape, np.float32) for shape in [(2, 3, 7), (5, 7), (5,), (2, 3, 5)])
-    ours, reference = ([make(each, requires_grad=True) for each in arrays] for make in (pn.asarray, torch.tensor))
-    run(F.bit_linear)(*ours).backward(pn.asarray(cotangent))
-    theirs(*reference).backward(torch.tensor(cotangent))
-    for mine, expected in zip(ours, reference, strict=True):
-        assert_allclose(mine.grad.numpy(), expected.grad.numpy(), atol=1e-5)
+    assert_parity(lambda library: (nn.BitLinear if library is nn else Theirs)(7, 5), normal(2, 3, 7), run=run)
 
 
 def test_linear_under_the_preset_is_bit_linear_with_linears_weights(cpu, run):

@@ -80,6 +80,12 @@ def test_a_layer_is_copied_and_pickled(cpu):
         assert_array_equal(twin(x).numpy(), layer(x).numpy())
 
 
+def test_the_repr_shows_the_settings(cpu):
+    text = repr(nn.TransformerEncoder(nn.TransformerEncoderLayer(6, 2, 7), 3))
+    assert "(0-2): 3 x TransformerEncoderLayer(" in text
+    assert "embed_dim=6, num_heads=2, dropout=0.1, batch_first=False" in text
+
+
 def attend(shape=(4, 2, 6), **options):
     return nn.MultiheadAttention(6, 2)(pn.ones((4, 2, 6)), pn.ones(shape), pn.ones(shape), **options)
 

@@ -88,11 +88,11 @@ GROUPS: dict[str, dict[str, Case]] = {
         "SinusoidalPositions": Case(lambda: nn.SinusoidalPositions(9), (_LINES,)),
     },
     "transformer": {
-        "TransformerEncoderLayer": Case(_block, (_TOKENS,), depth=8),
-        "TransformerEncoder": Case(lambda: nn.TransformerEncoder(_block(), 2), (_TOKENS,), depth=16),
         "MultiheadAttention": Case(
             lambda: nn.MultiheadAttention(9, 3), (_TOKENS, grid((4, 2, 9), 1), grid((4, 2, 9), 2)), "product", depth=4
         ),
+        "TransformerEncoderLayer": Case(_block, (_TOKENS,), depth=8),
+        "TransformerEncoder": Case(lambda: nn.TransformerEncoder(_block(), 2), (_TOKENS,), depth=16),
     },
     "recurrent": {
         "LSTMCell": Case(lambda: nn.LSTMCell(9, 4), (_ROWS,), "product", depth=3),
