@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import click
 
 import portanet as pn
+from portanet.cli.bench import bench
 from portanet.cli.conform import conform
 from portanet.cli.devices import devices
 from portanet.cli.mistakes import INTERRUPTED, MISTAKE, report
@@ -14,7 +15,9 @@ from portanet.cli.train import train
 __all__ = ["main"]
 
 
-@click.group(commands=[conform, devices, predict, train], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    commands=[bench, conform, devices, predict, train], context_settings={"help_option_names": ["-h", "--help"]}
+)
 @click.version_option(pn.__version__, message="%(prog)s %(version)s")
 def _portanet() -> None:
     """Deep learning on OpenCL and pluggable engines."""

@@ -22,3 +22,18 @@ def progress_bar(label: str, total: int) -> Iterator[Callable[[int, float], None
     ) as progress:
         task = progress.add_task(label, total=total, note="")
         yield lambda done, loss: progress.update(task, completed=done, note=f"loss {loss:.4f}")
+
+
+@contextmanager
+def status_line() -> Iterator[Callable[[str], None]]:
+    """Yield a function that says what is going on, if standard error is a terminal. No thread draws it meanwhile."""
+    from rich.console import Console
+    from rich.live import Live
+    from rich.text import Text
+
+    console = Console(stderr=True)
+    if not console.is_terminal:
+        yield lambda doing: None
+        return
+    with Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False) as line:
+        yield lambda doing: line.update(Text(doing), refresh=True)

@@ -1,0 +1,285 @@
+"""portanet and its rivals, behind the few calls that a workload needs. Each is made in a process of its own."""
+
+import importlib
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+import portanet as pn
+from portanet.engines import DeviceInfo, registry
+
+Follows = Literal["any device", "a gpu", "nothing"]
+
+
+@dataclass(frozen=True)
+class Place:
+    """One of portanet's devices."""
+
+    name: str
+    info: DeviceInfo
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.info.kind == "gpu"
+
+
+class UnavailableError(Exception):
+    """A rival cannot take part. The message says why."""
+
+
+class Framework:
+    """The defaults are those of a library that works on NumPy's arrays."""
+
+    package: ClassVar[str]
+    follows: ClassVar[Follows] = "nothing"
+    """Where it goes with portanet. Otherwise it runs on the host, and is given no place."""
+
+    def __init__(self, place: Place | None) -> None:
+        self.module: Any = importlib.import_module(self.package)
+
+    def about(self) -> dict[str, Any]:
+        """For the report. `device` says where it really runs."""
+        return {"version": self.module.__version__, "device": "host"}
+
+    def put(self, array: NDArray[Any]) -> Any:
+        return array
+
+    def get(self, tensor: Any) -> NDArray[Any]:
+        return np.array(tensor)
+
+    def wait(self) -> None:
+        """Return when all queued work is done."""
+
+    def gpu_peak(self) -> int:
+        """The most bytes that it has held outside the process's own memory."""
+        return 0
+
+    def release(self) -> None:
+        """Give back the memory that it keeps for reuse."""
+
+
+class Portanet(Framework):
+    package = "portanet"
+    follows: ClassVar[Follows] = "any device"
+
+    def __init__(self, place: Place | None) -> None:
+        super().__init__(place)
+        self._device = registry.resolve(place.name if place else "cpu")
+        pn.set_engine(self._device)
+
+    def about(self) -> dict[str, Any]:
+        return super().about() | {"device": str(self._device)}
+
+    def put(self, array: NDArray[Any]) -> Any:
+        return pn.asarray(array)
+
+    def wait(self) -> None:
+        pn.synchronize()
+
+    def gpu_peak(self) -> int:
+        return pn.memory_stats().peak if self._device.info.kind == "gpu" else 0
+
+    def release(self) -> None:
+        pn.empty_cache()
+
+
+class PortanetOnHost(Portanet):
+    """The `cpu` engine, which says what to expect when no rival can."""
+
+    follows = "nothing"
+
+
+class NumPy(Framework):
+    package = "numpy"
+
+    def about(self) -> dict[str, Any]:
+        try:
+            from threadpoolctl import threadpool_info
+        except ImportError:
+            return super().about()
+        keys = ("internal_api", "version", "architecture", "num_threads")
+        return super().about() | {"blas": [{key: pool.get(key) for key in keys} for pool in threadpool_info()]}
+
+
+class SciPy(NumPy):
+    package = "scipy"
+
+    def __init__(self, place: Place | None) -> None:
+        super().__init__(place)
+        importlib.import_module("scipy.linalg")
+
+
+class Torch(Framework):
+    package = "torch"
+    follows: ClassVar[Follows] = "a gpu"
+
+    def __init__(self, place: Place | None) -> None:
+        super().__init__(place)
+        importlib.import_module("torch._dynamo")  # an optimizer would, and imports are not to be measured
+        self.device = "cpu"
+        self._gpu: Any = None
+        if place:
+            self._find(place)
+        self.module.backends.cudnn.benchmark = True
+
+    def _find(self, place: Place) -> None:
+        for kind in ("cuda", "xpu"):  # ROCm answers as CUDA
+            backend = getattr(self.module, kind)
+            for index in range(backend.device_count() if backend.is_available() else 0):
+                properties = backend.get_device_properties(index)
+                if _is_named(place, properties.name, getattr(properties, "gcnArchName", "").partition(":")[0]):
+                    backend.set_device(index)
+                    self.device, self._gpu = f"{kind}:{index}", backend
+                    return
+
+    def about(self) -> dict[str, Any]:
+        device = self.device if self._gpu else "host"
+        return {"version": str(self.module.__version__), "device": device, "threads": self.module.get_num_threads()}
+
+    def put(self, array: NDArray[Any]) -> Any:
+        return self.module.asarray(array, device=self.device, copy=True)  # its own memory is better aligned
+
+    def get(self, tensor: Any) -> NDArray[Any]:
+        return np.array(tensor.detach().cpu().numpy())
+
+    def wait(self) -> None:
+        if self._gpu:
+            self._gpu.synchronize()
+
+    def gpu_peak(self) -> int:
+        return int(self._gpu.max_memory_allocated()) if self._gpu else 0
+
+    def release(self) -> None:
+        if self._gpu:
+            self._gpu.empty_cache()
+
+    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return function
+
+
+class CompiledTorch(Torch):
+    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        mode = "reduce-overhead" if self._gpu else None
+        compiled: Callable[..., Any] = self.module.compile(function, fullgraph=True, dynamic=False, mode=mode)
+        return compiled
+
+
+class Jax(Framework):
+    package = "jax"
+    follows: ClassVar[Follows] = "a gpu"
+
+    def __init__(self, place: Place | None) -> None:
+        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the others need the GPU's memory too
+        if place is None:
+            os.environ["JAX_PLATFORMS"] = "cpu"
+        super().__init__(place)
+        same = [device for device in self.module.devices() if place and _is_named(place, device.device_kind)]
+        self._device = (same or self.module.devices("cpu"))[0]
+        self.module.config.update("jax_default_device", self._device)
+
+    def about(self) -> dict[str, Any]:
+        return super().about() | ({} if self._device.platform == "cpu" else {"device": str(self._device)})
+
+    def put(self, array: NDArray[Any]) -> Any:
+        return self.module.device_put(array, self._device)
+
+
+class OnOpenCL(Framework):
+    """Runs on the very device that portanet does."""
+
+    package = "pyopencl"
+    follows: ClassVar[Follows] = "any device"
+
+    def __init__(self, place: Place | None) -> None:
+        assert place is not None
+        os.environ["POCL_WORK_GROUP_SPECIALIZATION"] = "1"  # PoCL's default, which portanet changes to suit itself
+        self._place, self.device = place, opencl_device(place)
+        if self.device is None:
+            raise UnavailableError(f"{place.name} is not an OpenCL device")
+        super().__init__(place)
+
+    def about(self) -> dict[str, Any]:
+        from importlib import metadata
+
+        return {"version": metadata.version(self.package), "device": self._place.name}
+
+
+class Tinygrad(OnOpenCL):
+    package = "tinygrad"
+
+    def __init__(self, place: Place | None) -> None:
+        os.environ |= {"DEV": "CL", "TRAINING": "1"}
+        super().__init__(place)
+        import ctypes
+
+        from tinygrad.runtime.ops_cl import CLDevice, cl
+
+        # By itself it sees only the first platform.
+        CLDevice.device_ids = (cl.cl_device_id * 1)(ctypes.cast(self.device.int_ptr, cl.cl_device_id))
+
+    def about(self) -> dict[str, Any]:
+        return super().about() | {"beam": os.environ.get("BEAM", "0")}
+
+    def put(self, array: NDArray[Any]) -> Any:
+        return self.module.Tensor(array.astype(np.int32) if array.dtype == np.int64 else array).realize()
+
+
+class Driver(OnOpenCL):
+    """OpenCL itself."""
+
+    def __init__(self, place: Place | None) -> None:
+        super().__init__(place)
+        self.queue = self.module.CommandQueue(self.module.Context([self.device]))
+
+    def put(self, array: NDArray[Any]) -> Any:
+        from pyopencl.array import to_device
+
+        return to_device(self.queue, array)
+
+    def get(self, tensor: Any) -> NDArray[Any]:
+        return np.asarray(tensor.get())
+
+    def wait(self) -> None:
+        self.queue.finish()
+
+
+class CLBlast(Driver):
+    def __init__(self, place: Place | None) -> None:
+        import ctypes.util
+
+        super().__init__(place)
+        self._name = ctypes.util.find_library("clblast")
+        if self._name is None:
+            raise UnavailableError("it is not installed (on Debian, `apt install libclblast1`)")
+        self.library = ctypes.CDLL(self._name)
+
+    def about(self) -> dict[str, Any]:
+        return super().about() | {"version": self._name}
+
+
+RIVALS: dict[str, type[Framework]] = {
+    "torch": Torch,
+    "torch.compile": CompiledTorch,
+    "jax": Jax,
+    "tinygrad": Tinygrad,
+    "numpy": NumPy,
+    "scipy": SciPy,
+    "clblast": CLBlast,
+    "driver": Driver,
+}
+FRAMEWORKS: dict[str, type[Framework]] = {"portanet": Portanet, "portanet's cpu engine": PortanetOnHost, **RIVALS}
+
+
+def opencl_device(place: Place) -> Any:
+    """The `pyopencl.Device` behind a place, or None."""
+    device = getattr(registry.resolve(place.name).engine, "device", None)
+    return device if type(device).__module__.startswith("pyopencl") else None
+
+
+def _is_named(place: Place, *names: str) -> bool:
+    """Whether another API's names are those of this GPU. OpenCL's may say more, as in "gfx90a:xnack-"."""
+    return any(name and name.lower() in place.info.name.lower() for name in names)

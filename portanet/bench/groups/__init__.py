@@ -1,0 +1,29 @@
+"""The rows, a module for each group. A new group is a function from `Shapes` to rows, and a line in `GROUPS`."""
+
+from collections.abc import Callable, Iterable, Sequence
+from fnmatch import fnmatchcase
+
+from portanet.bench.groups import memory, steps
+from portanet.bench.rows import Row, Shapes
+from portanet.errors import ArgumentError
+
+GROUPS: dict[str, Callable[[Shapes], Iterable[Row]]] = {
+    "steps": steps.rows,
+    "memory": memory.rows,
+}
+
+
+def select(patterns: Sequence[str], shapes: Shapes) -> list[tuple[str, Row]]:
+    """The rows that the patterns name, by their own name or their group's, each with its group. None names all."""
+    every = [(group, row) for group, rows in GROUPS.items() for row in rows(shapes)]
+
+    def fits(pattern: str, group: str, row: Row) -> bool:
+        return fnmatchcase(group, pattern) or fnmatchcase(row.name, pattern)
+
+    for pattern in patterns:
+        if not any(fits(pattern, *each) for each in every):
+            raise ArgumentError(
+                f"no group or row is named {pattern!r}; choose from {', '.join(GROUPS)}, "
+                "or from the rows that `portanet bench --list` shows"
+            )
+    return [each for each in every if any(fits(pattern, *each) for pattern in patterns or ["*"])]

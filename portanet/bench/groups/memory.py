@@ -1,0 +1,122 @@
+"""What each way of saving memory saves, by `pn.memory_stats`."""
+
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import portanet as pn
+from portanet import nn
+from portanet.bench.frameworks import Framework
+from portanet.bench.networks import GPT, Network
+from portanet.bench.rows import Array, Case, Check, Figure, Row, Shapes, Target
+from portanet.errors import GradientError
+from portanet.nn import functional as F
+
+_TRANSFORMER = replace(GPT, batch_size=16, layers=8, tokens=256)
+_LOSS_SCALE = 1024  # or float16 gradients would underflow
+
+
+def rows(shapes: Shapes) -> Iterator[Row]:
+    network = _TRANSFORMER.resized(shapes)
+    yield _passes(network, is_compiled=False)
+    yield _passes(network, is_compiled=True)
+    cases = [
+        Case("f32", "portanet", partial(_weights, network, "f32"), None),
+        Case("packed", "portanet", partial(_weights, network, "ternary"), None),
+    ]
+    # Two bits a weight are 1/16, or 0.0625, and each row has a float32 scale besides.
+    targets = [Target("packed", "cost", 0.07, ["f32"])]
+    yield Row("memory-ternary", f"the linear layers' weights, {network}", cases, targets, unit="bytes")
+
+
+def _passes(network: Network, is_compiled: bool) -> Row:
+    training, inference = partial(_training, network, is_compiled), partial(_inference, network, is_compiled)
+    same_gradients = Check(partial(_result_of, training), 1e-6, by=("portanet",))
+    same_logits = Check(partial(_logits, network), 1e-4, by=("portanet",))
+    cases = [
+        Case("f32", "portanet", training, None),
+        Case("f16", "portanet", partial(training, precision="f16"), replace(same_gradients, tolerance=1e-2)),
+        Case("checkpoint", "portanet", partial(training, through=nn.checkpoint), same_gradients),
+        Case("offload", "portanet", partial(training, around=pn.offload_activations), same_gradients),
+        Case("inference", "portanet", inference, same_logits),
+    ]
+    bounds = {"f16": 0.65, "checkpoint": 0.4, "offload": 0.4}
+    targets = [Target(label, "cost", bound, ["f32"]) for label, bound in bounds.items()]
+    mode = "compiled" if is_compiled else "eager"
+    title = f"the peak above resting memory of a forward and a backward pass, {network}"
+    return Row(f"memory-{mode}", title, cases, targets, unit="bytes")
+
+
+def _training(
+    network: Network,
+    is_compiled: bool,
+    framework: Framework,
+    precision: str = "f32",
+    through: Callable[..., Any] | None = None,
+    around: Callable[[], Any] = nullcontext,
+) -> Figure:
+    model, tokens, labels = _set_up(network, precision)
+
+    def both_passes() -> None:
+        with around():
+            loss = F.cross_entropy(model(tokens, through), labels)
+        (loss * _LOSS_SCALE).backward()
+
+    peak, _ = _peak(model, pn.jit(both_passes) if is_compiled else both_passes)
+    return Figure(peak, np.concatenate([each.grad.numpy().ravel() for each in model.parameters()], dtype=np.float32))
+
+
+def _inference(network: Network, is_compiled: bool, framework: Framework) -> Figure:
+    model, tokens, _ = _set_up(network)
+    with pn.no_grad():
+        peak, logits = _peak(model.eval(), partial(pn.jit(model) if is_compiled else model, tokens))
+    if logits.requires_grad or any(each.grad is not None for each in model.parameters()):
+        raise GradientError("inference made gradients")
+    return Figure(peak, logits.numpy())
+
+
+def _logits(network: Network, framework: Framework) -> Array:
+    model, tokens, _ = _set_up(network)
+    return framework.get(model(tokens).detach())
+
+
+def _result_of(task: Callable[[Framework], Figure], framework: Framework) -> Any:
+    return task(framework).result
+
+
+def _weights(network: Network, precision: str, framework: Framework) -> Figure:
+    """The memory that is freed when the linear layers' weights go."""
+    model, _, _ = _set_up(network, precision)
+    if precision == "ternary":
+        model = nn.pack_ternary(model)
+    weights = [layer.weight for layer in model.modules() if isinstance(layer, nn.Linear)]
+    del model
+    holding = _in_use()
+    weights.clear()
+    return Figure(holding - _in_use())
+
+
+def _set_up(network: Network, precision: str = "f32") -> tuple[Any, pn.Tensor, pn.Tensor]:
+    ((tokens, labels),) = network.batches(1)
+    with pn.use_precision(precision):
+        return network.build(pn), pn.asarray(tokens), pn.asarray(labels)
+
+
+def _peak(model: nn.Module, function: Callable[[], Any]) -> tuple[int, Any]:
+    """The greater peak of a first and a second call, and what the second returns. A model at rest has no gradients."""
+    resting = _in_use()
+    pn.reset_peak_memory()
+    function()
+    model.zero_grad()
+    result = function()
+    return pn.memory_stats().peak - resting, result
+
+
+def _in_use() -> int:
+    gc.collect()
+    return pn.memory_stats().in_use

@@ -1,0 +1,99 @@
+"""What a benchmark is made of. Tasks and checks travel to other processes, so they must pickle."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from portanet.bench.frameworks import Framework
+from portanet.engines import DeviceInfo
+
+Array = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Shapes:
+    """What the user asked for in place of the standard shapes."""
+
+    batch_size: int | None = None
+    width: int | None = None
+    layers: int | None = None
+    tokens: int | None = None
+    sizes: tuple[int, ...] = ()
+    elements: int | None = None
+
+
+@dataclass(frozen=True)
+class Loop:
+    """Work to time again and again."""
+
+    call: Callable[[], object]
+    """Does the work once, and waits for it."""
+    result: Array | None = None
+    details: Callable[[], dict[str, Any]] = dict
+    """More for the JSON. It is called after the timing."""
+
+
+@dataclass(frozen=True)
+class Figure:
+    """A measurement that the task took by itself."""
+
+    value: float
+    result: Array | None = None
+    details: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Check:
+    expected: Callable[[Framework], Array]
+    tolerance: float
+    """For the largest difference, as a share of the largest expected value."""
+    by: tuple[str, ...] = ("numpy",)
+    """The first of these frameworks that works computes what is expected."""
+
+    @staticmethod
+    def error(found: Array | None, expected: Array) -> float:
+        if found is None or found.shape != expected.shape:
+            return np.inf
+        return float(np.abs(found - expected).max() / (np.abs(expected).max() or 1))
+
+
+@dataclass(frozen=True)
+class Case:
+    """One line of a row's table."""
+
+    label: str
+    framework: str
+    task: Callable[[Framework], Loop | Figure]
+    check: Check | None
+    process: Literal["shared", "fresh", "cold", "warm"] = "shared"
+    """The framework's own, or a new one: with the user's caches, with empty ones, or with those that the task fills."""
+
+
+@dataclass(frozen=True)
+class Target:
+    """A bound on one case, as a multiple of the best of some others. They are named by their labels."""
+
+    ours: str
+    kind: Literal["speed", "cost"]
+    """A speed must be at least the bound, and a cost, in time or in memory, at most."""
+    bound: float
+    theirs: Sequence[str]
+    applies: Callable[[DeviceInfo], bool] = lambda device: True
+    is_goal: bool = False
+    """Hoped for, beyond what is required."""
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    title: str
+    cases: Sequence[Case]
+    targets: Sequence[Target] = ()
+    unit: Literal["seconds", "bytes"] = "seconds"
+    operations: int | None = None
+    """Floating-point operations in a call."""
+    traffic: int | None = None
+    """Bytes that a call must read and write."""

@@ -1,0 +1,13 @@
+"""Kinds of option that the commands share."""
+
+import math
+
+import click
+
+COUNT = click.IntRange(min=1)
+
+
+def positive(_context: click.Context, _option: click.Parameter, number: float) -> float:
+    if not 0 < number < math.inf:  # click's own ranges let NaN through
+        raise click.BadParameter(f"{number} is not a positive number.")
+    return number
