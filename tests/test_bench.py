@@ -19,7 +19,7 @@ from portanet.bench.rows import Case, Check, Figure, Loop, Row, Shapes, Target
 from portanet.bench.workers import Session, Worker, WorkerError
 from portanet.cli import main
 
-HOST = Place("cpu:0", pn.engines.DeviceInfo("a processor"))
+HOST = Place("cpu:0", pn.engines.DeviceInfo(name="a processor"))
 TINY = ["--engine", "cpu", "--rounds", "2", "--seconds", "1e-6", "--batch-size", "2", "--width", "8", "--layers", "1"]
 TINY += ["--tokens", "4", "--size", "16", "--elements", "64"]
 

@@ -103,8 +103,8 @@ def _weights(network: Network, precision: str, framework: Framework) -> Figure:
 
 def _set_up(network: Network, precision: str = "f32") -> tuple[Any, pn.Tensor, pn.Tensor]:
     ((tokens, labels),) = network.batches(1)
-    with pn.use_precision(precision):
-        return network.build(pn), pn.asarray(tokens), pn.asarray(labels)
+    # Converted: drawn in float16, a few weights would round up to their bound and wrap round to its negative.
+    return network.build(pn).with_precision(precision), pn.asarray(tokens), pn.asarray(labels)
 
 
 def _peak(model: nn.Module, function: Callable[[], Any]) -> tuple[int, Any]:
