@@ -187,3 +187,9 @@ def test_only_the_right_loss_mends_the_confident_mistakes_of_a_model_that_ends_i
         return (model(x).argmax(1) == target).mean().item()
 
     assert (accuracy_after(probability_loss), accuracy_after(F.cross_entropy)) == (1, 0)
+
+
+@pytest.mark.parametrize("ignored", [0, 1])
+def test_an_ignored_class_does_not_count_toward_the_mean(cpu, ignored):
+    targets = pn.asarray([ignored, 2, 2, 2])
+    assert F.nll_loss(pn.full((4, 3), -2.0), targets, ignore_index=ignored).item() == 2

@@ -343,7 +343,7 @@ class _Labels:
             where(counts, labels, 0), count=self._shape[self.axis], things="classes", subject=f"{name}: the target"
         )
         if self._weight is None:
-            return cast(classes == labels, self._working)  # which reads the check, so that they share a kernel
+            return cast(counts & (classes == labels), self._working)  # which reads the check, to share its kernel
         return where(counts, cast(take_checked(self._weight, classes, axis=0), self._working), 0)
 
 
