@@ -3,7 +3,7 @@
 
 PYTHON ?= python3
 
-.PHONY: train test test-long
+.PHONY: train test test-long test-plugins
 
 train:
 	@$(PYTHON) tools/prepare.py train
@@ -16,3 +16,6 @@ test:
 test-long:
 	@$(PYTHON) tools/prepare.py test
 	.venv/bin/python -m pytest -n auto -m long $(ARGS)
+
+test-plugins:
+	plugins/check $(PYTHON) $(ARGS)

@@ -1,6 +1,7 @@
 """A training step beside PyTorch's: `python benchmarks/mlp.py [BATCH]`.
 
-A 784-512-256-10 perceptron with cross-entropy and Adam. Each step takes the next batch, and its loss is read.
+A 784-512-256-10 perceptron with cross-entropy and Adam. Each step takes the next batch, and its loss is read. It runs
+on every OpenCL device, on the `cpu` engine, and on the `c` engine if plugins/portanet-c is installed.
 """
 
 import itertools
@@ -70,5 +71,7 @@ if __name__ == "__main__":
 
     size = int(sys.argv[1]) if sys.argv[1:] else 128
     expected = first_losses(*trainer(torch, size))
-    rivals = {name: partial(with_portanet, size, device, expected) for name, device in opencl_devices().items()}
+    on_host = {f"portanet, engine {name}": name for name in ("cpu", "c") if name in pn.engines.available()}
+    devices = opencl_devices() | on_host
+    rivals = {name: partial(with_portanet, size, device, expected) for name, device in devices.items()}
     report(f"MLP training step, batch {size}", race({"PyTorch, fused Adam": partial(with_pytorch, size), **rivals}))
