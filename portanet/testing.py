@@ -11,7 +11,7 @@ from portanet.core.precision import Precision
 from portanet.core.scope import scope
 from portanet.core.tensor import Tensor
 from portanet.core.values import share
-from portanet.dtypes import float32, float64
+from portanet.dtypes import DTypeLike, as_dtype, float32, float64
 from portanet.errors import ArgumentError
 from portanet.graph.transforms import derivatives
 from portanet.graph.trees import leaves, map_leaves
@@ -29,13 +29,15 @@ _MOST_ELEMENTS = 48
 _NUMERIC: Any = Tensor | np.ndarray | float
 
 
-def gradcheck(fn_or_module: Callable[..., Any], *inputs: Any, tolerance: float | None = None) -> float:
+def gradcheck(
+    fn_or_module: Callable[..., Any], *inputs: Any, tolerance: float | None = None, dtype: DTypeLike | None = None
+) -> float:
     """Check the gradients for float inputs, and a module's parameters, against central differences.
 
-    It works on copies, in `float64` if the device has it. Each tensor is checked in up to 48 elements, and along a
-    random direction that covers the rest. Returns the largest error, relative to the tensor's largest gradient or to
-    the largest output if that is more. An error over `tolerance` (1e-5, or 2e-2 in `float32`) raises `AssertionError`
-    with the culprit.
+    It works on copies in `dtype`, by default `float64` if the device has it. Each tensor is checked in up to 48
+    elements, and along a random direction that covers the rest. Returns the largest error, relative to the tensor's
+    largest gradient or to the largest output if that is more. An error over `tolerance` (1e-5, or 2e-2 in `float32`)
+    raises `AssertionError` with the culprit.
 
     A module's copy has that dtype in every slot, whatever its profile. The latent weights of a `BitLinear` are left
     out, since a straight-through gradient is not meant to be the slope.
@@ -60,7 +62,9 @@ def gradcheck(fn_or_module: Callable[..., Any], *inputs: Any, tolerance: float |
         floats += [x for x in (*module.parameters(), *module.buffers()) if x.dtype.is_float]
     if not checked:
         raise ArgumentError("gradcheck: there is no float input and no parameter to check")
-    dtype = float64 if floats[0].device.info.float64 else float32
+    dtype = as_dtype(dtype or (float64 if floats[0].device.info.float64 else float32))
+    if dtype not in _STEP_AND_TOLERANCE:
+        raise ArgumentError(f"gradcheck: differences in {dtype} are too coarse; pass float32 or float64")
     step, usual_tolerance = _STEP_AND_TOLERANCE[dtype]
     for x in floats:
         x._value, x._grad = share(x.detach().astype(dtype)._value), None

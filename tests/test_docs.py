@@ -9,6 +9,7 @@ import portanet as pn
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+ON_OPENCL = {"own-kernels.md"}
 
 
 def examples(page):
@@ -35,8 +36,14 @@ def is_broken(page, link):
     return not target.exists() or (anchor and target.suffix == ".md" and anchor not in anchors(target))
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
-def test_examples_run(page, tmp_path, monkeypatch):
+def case(page):
+    return pytest.param(page, id=page.name, marks=[pytest.mark.long] * (page.name in ON_OPENCL))
+
+
+@pytest.mark.parametrize("page", [case(page) for page in PAGES if examples(page)])
+def test_examples_run(page, tmp_path, monkeypatch, request):
+    for fixture in ["fresh", "opencl"] if page.name in ON_OPENCL else []:  # they register engines, too
+        request.getfixturevalue(fixture)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PORTANET_ENGINE", "cpu")  # the weakest choice, so that a page can make its own
     namespace = {"__name__": "__main__"}

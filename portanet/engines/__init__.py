@@ -2,6 +2,7 @@
 
 from portanet.engines.device import Device
 from portanet.engines.disk_cache import DiskCache
+from portanet.engines.epilogue import with_epilogue
 from portanet.engines.evaluate import Evaluator, host_view
 from portanet.engines.hooks import EngineFactory, hookimpl
 from portanet.engines.interface import INTERFACE_VERSION, Buffer, ComputeEngine, DeviceInfo, Kernel, Region
@@ -36,5 +37,5 @@ __all__ = [
     "DeviceReport", "DiskCache", "EngineFactory", "Evaluator", "GatherSpec", "Index", "Instruction", "Kernel",
     "KernelSpec", "Load", "MapSpec", "MatmulSpec", "Operand", "ReduceSpec", "Region", "Scalar", "ScalarProgram",
     "ScatterSpec", "Store", "TriangularSolveSpec", "available", "hookimpl", "host_view",
-    "register", "survey",
+    "register", "survey", "with_epilogue",
 ]  # fmt: skip

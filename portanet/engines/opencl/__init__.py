@@ -1,11 +1,33 @@
-"""The `opencl` engine. Importing this package loads no driver: that waits for the factory."""
+"""The `opencl` engine, and what joins your own OpenCL code to it: see docs/own-kernels.md.
+
+Importing this package loads no driver: that waits for the factory, or for the first use of a name.
+"""
 
 from collections.abc import Sequence
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 from portanet.engines.hooks import EngineFactory, hookimpl
 from portanet.engines.interface import ComputeEngine
 
-__all__: list[str] = []
+if TYPE_CHECKING:
+    from portanet.engines.opencl.engine import OpenCLEngine
+    from portanet.engines.opencl.user.exchange import adopt, from_pyopencl, queue, to_pyopencl
+    from portanet.engines.opencl.user.kernels import Kernel, Output
+
+__all__ = ["Kernel", "OpenCLEngine", "Output", "adopt", "from_pyopencl", "queue", "to_pyopencl"]
+
+_HOMES = {
+    "OpenCLEngine": "engine",
+    **dict.fromkeys(["Kernel", "Output"], "user.kernels"),
+    **dict.fromkeys(["adopt", "from_pyopencl", "queue", "to_pyopencl"], "user.exchange"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
 
 
 @hookimpl
@@ -14,7 +36,6 @@ def portanet_engines() -> dict[str, EngineFactory]:
 
 
 def _one_engine_a_device() -> Sequence[ComputeEngine]:
-    from portanet.engines.opencl.drivers import find_devices
     from portanet.engines.opencl.engine import OpenCLEngine
 
-    return [OpenCLEngine(device) for device in find_devices()]
+    return OpenCLEngine.on_every_device()

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Literal
+from typing import Literal, Self
 
 import numpy as np
 import pyopencl as cl
@@ -12,7 +12,9 @@ from numpy.typing import NDArray
 from portanet import settings
 from portanet.engines.interface import Buffer, ComputeEngine, DeviceInfo, Kernel, Region
 from portanet.engines.opencl.cpu_schedule import CpuSchedule
+from portanet.engines.opencl.drivers import find_devices
 from portanet.engines.opencl.gpu_schedule import GpuSchedule
+from portanet.engines.opencl.own import Function, OwnSpec, own_kernel
 from portanet.engines.opencl.runtime import Runtime
 from portanet.engines.opencl.schedule import Schedule
 from portanet.engines.opencl.source import KernelSource
@@ -24,6 +26,7 @@ from portanet.engines.optional_specs import (
     TriangularSolveSpec,
 )
 from portanet.engines.specs import KernelSpec
+from portanet.lru import LruCache
 
 _REGION_BYTES = 16  # a pointer and an offset
 
@@ -31,14 +34,35 @@ _REGION_BYTES = 16  # a pointer and an offset
 class OpenCLEngine(ComputeEngine):
     """Generates, builds and launches OpenCL C kernels on one device."""
 
-    def __init__(self, device: cl.Device) -> None:
+    def __init__(self, device: cl.Device, queue: cl.CommandQueue | None = None) -> None:
         self.device = device
+        self._given_queue = queue
+        self._functions: LruCache[tuple[str, str], Function] = LruCache(256)
         self._argument_limit: int = device.max_parameter_size
         self._schedule = _schedule_for(device)
 
     @cached_property
-    def _runtime(self) -> Runtime:
-        return Runtime(self.device)
+    def runtime(self) -> Runtime:
+        return Runtime(self.device, self._given_queue)
+
+    @property
+    def queue(self) -> cl.CommandQueue:
+        return self.runtime.queue
+
+    @classmethod
+    def on_every_device(cls) -> list[Self]:
+        """An engine for each OpenCL device: the factory to register for a subclass."""
+        return [cls(device) for device in find_devices()]
+
+    def replacement(self, spec: KernelSpec) -> Kernel | None:
+        """A subclass returns its own kernel for the specs that it takes over, and None for the rest."""
+        return None
+
+    def function(self, source: str, name: str) -> Function:
+        """The `__kernel` `name` of `source`, built. Call it with its arguments, `global_size=` and `local_size=`."""
+        return self._functions.get((source, name)) or self._functions.put(
+            (source, name), Function(self.runtime, source, name)
+        )
 
     def describe(self) -> DeviceInfo:
         device = self.device
@@ -58,32 +82,38 @@ class OpenCLEngine(ComputeEngine):
         )
 
     def allocate(self, nbytes: int) -> Buffer:
-        self._runtime.check_process()
+        self.runtime.check_process()
         try:
-            return cl.Buffer(self._runtime.context, cl.mem_flags.READ_WRITE, nbytes)
+            return cl.Buffer(self.runtime.context, cl.mem_flags.READ_WRITE, nbytes)
         except cl.Error as error:
             raise MemoryError(str(error)) from error
 
     def upload(self, buffer: Buffer, data: NDArray[np.uint8]) -> None:
-        self._runtime.upload(buffer, data)
+        self.runtime.upload(buffer, data)
 
     def download(self, buffer: Buffer, start: int, out: NDArray[np.uint8]) -> None:
-        self._runtime.download(buffer, start, out)
+        self.runtime.download(buffer, start, out)
 
     def synchronize(self) -> None:
-        self._runtime.finish()
+        self.runtime.finish()
 
     def compile(self, specs: Sequence[KernelSpec]) -> Sequence[Kernel]:
-        return self._compile(specs, self._schedule)
+        taken = [
+            own_kernel(spec, self, self.runtime) if isinstance(spec, OwnSpec) else self.replacement(spec)
+            for spec in specs
+        ]
+        others = [spec for spec, kernel in zip(specs, taken, strict=True) if kernel is None]
+        generated = iter(self._compile(others, self._schedule))
+        return [kernel or next(generated) for kernel in taken]
 
     def _compile(self, specs: Sequence[KernelSpec], schedule: Schedule) -> list[Kernel]:
         written = [self._write(spec, schedule) for spec in specs]
-        built = iter(self._runtime.build([source for sources, _ in written for source in sources]))
+        built = iter(self.runtime.build([source for sources, _ in written for source in sources]))
         kernels = []
         for spec, (sources, workspace) in zip(specs, written, strict=True):
             passes = [(next(built), source) for source in sources]
             # A kernel that uses many registers runs in smaller groups than its device does, which only building tells.
-            limit = min(self._runtime.max_group_size(kernel) for kernel, _ in passes)
+            limit = min(self.runtime.max_group_size(kernel) for kernel, _ in passes)
             if any(source.group_size > limit for source in sources):
                 kernels += self._compile([spec], replace(schedule, max_group_size=limit))
             else:
@@ -97,7 +127,7 @@ class OpenCLEngine(ComputeEngine):
         return sources, workspace
 
     def _kernel(self, name: str, passes: list[tuple[cl.Kernel, KernelSource]], workspace: int) -> Kernel:
-        launchers = [self._runtime.launcher(kernel, source) for kernel, source in passes]
+        launchers = [self.runtime.launcher(kernel, source) for kernel, source in passes]
 
         def launch(regions: Sequence[Region], scalars: Sequence[np.generic]) -> None:
             for each in launchers:

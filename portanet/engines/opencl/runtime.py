@@ -1,7 +1,6 @@
 """One device's context and queue: builds programs, launches kernels and moves bytes."""
 
 import os
-import sys
 import threading
 import warnings
 import weakref
@@ -15,11 +14,12 @@ import numpy as np
 import pyopencl as cl
 from numpy.typing import NDArray
 
-from portanet import settings
+from portanet.engines.codegen import show_source
 from portanet.engines.disk_cache import DiskCache
 from portanet.engines.interface import Launch, Region
 from portanet.engines.opencl.source import KernelSource, program_text
 from portanet.errors import EngineError, OutOfMemoryError
+from portanet.layout import Shape
 from portanet.lru import LruCache
 
 _LAUNCHES_BETWEEN_WAITS = 512
@@ -49,13 +49,13 @@ if hasattr(os, "register_at_fork"):
 
 
 class Runtime:
-    def __init__(self, device: cl.Device) -> None:
+    def __init__(self, device: cl.Device, queue: cl.CommandQueue | None = None) -> None:
         refuse_forks()
         self.check_process()
         _runtimes.add(self)
         self._device = device
-        self.context = cl.Context([device])
-        self.queue = cl.CommandQueue(self.context)
+        self.queue = cl.CommandQueue(cl.Context([device])) if queue is None else queue
+        self.context = self.queue.context
         # Division and square roots may otherwise be a few units in the last place off.
         exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
         self._options = ["-cl-std=CL1.2", "-w", *(["-cl-fp32-correctly-rounded-divide-sqrt"] if exact else [])]
@@ -79,6 +79,40 @@ class Runtime:
                 built[name].set_arg_types(source.argument_types)  # or pyopencl guesses, at 20 µs a number
                 self._built.put(name, built[name])
         return [built[source.name] for source in sources]
+
+    def build_source(self, text: str) -> cl.Program:
+        """A user's program. It is not cached, because only one built from source tells its kernels' parameters."""
+        self.check_process()
+        show_source(text)
+        with _building, warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
+            try:
+                return self._from_source(text, [*self._options, "-cl-kernel-arg-info"])
+            except cl.Error as error:
+                raise EngineError(f"the OpenCL source does not build on {self._device.name}: {error}") from None
+
+    def enqueue(
+        self, kernel: cl.Kernel, arguments: Sequence[Any], global_size: Shape, local_size: Shape | None
+    ) -> None:
+        """Queue a user's kernel."""
+        self.check_process()
+        with self._lock:
+            try:
+                for position, argument in enumerate(arguments):
+                    kernel.set_arg(position, argument)
+                event = cl.enqueue_nd_range_kernel(self.queue, kernel, global_size, local_size)
+            except cl.Error as error:
+                raise self._failure(f"launching {kernel.function_name}", error) from error
+            self._launches += 1
+            if self._launches % _LAUNCHES_BETWEEN_WAITS == 0:
+                self._keep_pace(event)
+
+    def copy(self, target: Any, source: Any, start: int, nbytes: int) -> cl.Event:
+        """Queue a copy from byte `start` of one buffer to the start of another."""
+        self.check_process()
+        try:
+            return cl.enqueue_copy(self.queue, target, source, src_offset=start, byte_count=nbytes)
+        except cl.Error as error:
+            raise self._failure(f"copying {nbytes:,} bytes", error) from error
 
     def max_group_size(self, kernel: cl.Kernel) -> int:
         return int(kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self._device))
@@ -140,24 +174,27 @@ class Runtime:
             )
 
     def _program(self, text: str) -> cl.Program:
-        if settings.print_kernels():
-            print(text, file=sys.stderr)
+        show_source(text)
         # Some drivers report every success as a warning.
         with _building, warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
             if binary := self._binaries.get(text):
                 try:
                     program = cl.Program(self.context, [self._device], [binary])
-                    program.build(self._options)
+                    program.build(self._options, [self._device])
                     return program
                 except cl.Error:
                     pass  # the driver no longer takes it
             try:
-                program = cl.Program(self.context, text)
-                program.build(self._options, cache_dir=False)  # type: ignore[arg-type]  # pyopencl need keep no second copy
+                program = self._from_source(text, self._options)
             except cl.Error as error:
                 raise self._failure("building a kernel", error) from error
         binaries: Any = program.get_info(cl.program_info.BINARIES)
-        self._binaries.put(text, binaries[0])
+        self._binaries.put(text, max(binaries, key=len))  # an adopted context's other devices have none
+        return program
+
+    def _from_source(self, text: str, options: list[str]) -> cl.Program:
+        program = cl.Program(self.context, text)
+        program.build(options, [self._device], cache_dir=False)  # type: ignore[arg-type]  # pyopencl need keep no second copy
         return program
 
     def _failure(self, doing: str, error: cl.Error) -> Exception:

@@ -1,0 +1,1 @@
+"""What `portanet.engines.opencl` offers to users. These modules alone, of all the engines', see tensors."""
