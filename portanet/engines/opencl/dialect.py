@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from portanet.dtypes import DType, bfloat16, bool_, float16, float32, int32, int64, integer_type, uint8
+from portanet.dtypes import DType, bfloat16, bool_, float16, float32, float64, int32, int64, integer_type, uint8
 from portanet.engines.codegen import Dialect
 
 _STORAGE_TYPES = {
@@ -112,12 +112,17 @@ class OpenCLDialect(Dialect):
         return comparison if self.lanes == 1 or dtype.itemsize == 4 else f"convert_int{self._n}({comparison})"
 
     def select(self, condition: str, chosen: str, otherwise: str, dtype: DType) -> str:
-        if self.lanes == 1:
+        is_byte = dtype.is_integer and dtype.itemsize == 1  # on which `?:` with a constant crashes Mesa's llvmpipe
+        if self.lanes == 1 and not is_byte:
             return f"(({condition}) ? {chosen} : {otherwise})"
         mask = int32 if dtype is bool_ else integer_type(dtype.itemsize, signed=True)
         return f"select({otherwise}, {chosen}, {self.convert(condition, int32, mask)})"
 
     def call(self, function: str, dtype: DType, *args: str) -> str:
+        if dtype is float64 and self.lanes > 4:  # with AVX-512, PoCL's `pow` and `fmod` mix up lanes, or never return
+            half = OpenCLDialect(self.lanes // 2)
+            low, high = (half.call(function, dtype, *[f"({arg}).{part}" for arg in args]) for part in ("lo", "hi"))
+            return f"({self.type(dtype)})({low}, {high})"
         whole = f"{function}({', '.join(args)})"
         if function not in ("sin", "cos", "tan") or self.lanes == 1 or dtype is not float32:
             return whole
