@@ -3,7 +3,7 @@
 
 PYTHON ?= python3
 
-.PHONY: train test test-long test-plugins
+.PHONY: train test test-long test-portability test-plugins
 
 train:
 	@$(PYTHON) tools/prepare.py train
@@ -11,7 +11,7 @@ train:
 
 test:
 	@$(PYTHON) tools/prepare.py test
-	.venv/bin/python -m pytest -n auto -m "not long" $(ARGS)
+	.venv/bin/python -m pytest -n auto -m "not long and not portability" $(ARGS)
 
 test-long:
 	@$(PYTHON) tools/prepare.py test
@@ -19,3 +19,7 @@ test-long:
 
 test-plugins:
 	plugins/check $(PYTHON) $(ARGS)
+
+test-portability:
+	@$(PYTHON) tools/prepare.py portability
+	.venv/bin/python -m pytest -n auto --dist worksteal tests/test_portability.py $(ARGS)

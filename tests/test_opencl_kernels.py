@@ -1,33 +1,29 @@
-"""The kernels of devices other than this one: other vector widths, the GPU schedule, and a simulator's checks."""
+"""The kernels of devices other than this one, and that the workout leaves no kernel out."""
 
-import os
-import shutil
-import subprocess
-import sys
-from dataclasses import replace
+import inspect
+from contextlib import suppress
+from dataclasses import fields, replace
+from importlib.resources import files
+from typing import get_args
 
 import kernel_workout
 import pytest
 
 import portanet as pn
-from portanet.engines import Device
+from portanet.engines import Kernel, KernelSpec, optional_specs, specs
 from portanet.engines.opencl.cpu_schedule import CpuSchedule
 from portanet.engines.opencl.engine import OpenCLEngine
 from portanet.engines.opencl.gpu_schedule import GpuSchedule
 from portanet.engines.opencl.runtime import Runtime
-
-# Before each build, pyopencl asks any device for its NVIDIA compute capability.
-NVIDIA_QUESTION = (
-    "\nOclgrind - OpenCL runtime error detected\n\tFunction: clGetDeviceInfo\n"
-    "\tError:    CL_INVALID_VALUE\n\tFor argument 'param_name'\n\n"
-)
+from portanet.engines.opencl.source import program_text, template
+from portanet.engines.scalar import PRIMITIVES, Apply, Instruction, ScalarProgram
 
 
 def posing_as(schedule):
     """This machine's OpenCL device, with another's schedule."""
-    engine = OpenCLEngine(pn.ones(1).device.engine.device)
+    engine = OpenCLEngine(pn.asarray(0).device.engine.device)
     engine._schedule = replace(schedule, max_group_size=min(schedule.max_group_size, engine.device.max_work_group_size))
-    return pn.use_engine(Device("posing:0", engine, resolve=None))
+    return kernel_workout.use(engine)
 
 
 def gpu(compute_units, max_group_size=256):
@@ -57,36 +53,65 @@ def test_a_kernel_that_cannot_fill_a_group_is_written_again(opencl, monkeypatch)
     monkeypatch.setattr(Runtime, "max_group_size", lambda self, kernel: 48)
     monkeypatch.setattr(Runtime, "launcher", lambda *args: sizes.append(args[2].group_size) or launcher(*args))
     with posing_as(gpu(compute_units=4)):
-        a = kernel_workout.whole_numbers(20, 50)
+        (a,) = kernel_workout.whole_numbers((20, 50))
         assert (pn.asarray(a) @ pn.asarray(a).T).sum().item() == (a @ a.T).sum()
     assert set(sizes) == {16, 32}
 
 
-def under_oclgrind(tmp_path, arguments, *options):
-    """What the script printed, and what the simulator reported."""
-    if not shutil.which("oclgrind"):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("Oclgrind is not installed: apt install oclgrind")
-    log = tmp_path / "oclgrind.log"
-    checks = ["--data-races", "--uniform-writes", "--uninitialized", "--check-api", "--log", log, *options]
-    checks += ["--build-options", "-cl-opt-disable"]  # it cannot follow uninitialised values through optimised code
-    environment = os.environ | {"PORTANET_OPENCL_SCHEDULE": "gpu", "PORTANET_CACHE_DIR": str(tmp_path)}
-    command = ["oclgrind", *checks, sys.executable, *arguments]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-    return done.stdout + done.stderr.replace(NVIDIA_QUESTION, ""), log.read_text()
+# What the workout covers
 
 
-@pytest.mark.parametrize("group_size", ["256", "64"])
-def test_gpu_kernels_are_clean_under_oclgrind(tmp_path, group_size):
-    arguments = [kernel_workout.__file__, "opencl:oclgrind"]
-    assert under_oclgrind(tmp_path, arguments, "--max-wgsize", group_size) == ("passed\n", "")
+def left_out(exercises, monkeypatch):
+    """The templates, families, instructions and primitives that the exercises do not reach. Nothing is built."""
+    seen = []
+
+    def note(batch):
+        seen.extend(batch)
+        return [Kernel(spec.name, lambda regions, scalars: None) for spec in batch]
+
+    engine = OpenCLEngine(pn.asarray(0).device.engine.device)
+    engine.compile = note
+    monkeypatch.setattr(kernel_workout, "compare", lambda f, *arrays, **_: pn.jit(f)(*map(pn.asarray, arrays)))
+    with kernel_workout.use(engine):
+        for exercise in exercises:
+            with suppress(AssertionError):  # no kernel ran
+                exercise()
+
+    template.cache_clear()
+    for schedule in (gpu(compute_units=4), CpuSchedule(2, vector_bytes=32, local_memory=32 << 10, max_group_size=1)):
+        program_text([source for spec in seen for source in schedule.kernels(spec)[0]])
+    names = [path.name for path in (files("portanet.engines.opencl") / "kernels").iterdir()]
+    missing = {name for name in names if not was_read(name.removesuffix(".cl"))}
+
+    classes = [each for module in (specs, optional_specs) for _, each in inspect.getmembers(module, inspect.isclass)]
+    families = {each for each in classes if issubclass(each, KernelSpec) and not each.__subclasses__()}
+    parts = [getattr(spec, member.name) for spec in seen for member in fields(spec)]
+    programs = [part.instructions for part in parts if isinstance(part, ScalarProgram)]
+    used = {*map(type, seen), *(type(step) for program in programs for step in program)}
+    missing |= {
+        each.__name__ for each in {*families, *engine.describe().optional_families, *get_args(Instruction)} - used
+    }
+
+    applied = {
+        f"{step.primitive} of {program[step.args[-1]].dtype.kind}"
+        for program in programs
+        for step in program
+        if isinstance(step, Apply)
+    }
+    return missing | {f"{name} of {kind}" for name, kinds in PRIMITIVES.items() for kind in kinds} - applied
 
 
-def test_oclgrind_would_notice_a_missing_barrier(tmp_path):
-    script = """
-import portanet as pn
-from portanet.engines.opencl import gpu_schedule, source
-gpu_schedule.template = lambda name: "".join(source.template(name).rsplit("barrier(CLK_LOCAL_MEM_FENCE);", 1))
-x = pn.ones((20, 20), device="opencl:oclgrind")
-(x @ x).numpy()
-"""
-    assert "data race" in under_oclgrind(tmp_path, ["-c", script])[1]
+def was_read(name):
+    hits = template.cache_info().hits
+    template(name)
+    return template.cache_info().hits > hits
+
+
+def test_the_workout_covers_every_template_family_and_primitive(opencl, monkeypatch):
+    assert left_out(kernel_workout.EXERCISES.values(), monkeypatch) == set(), "add an exercise to kernel_workout.py"
+
+
+def test_a_workout_with_gaps_is_noticed(opencl, monkeypatch):
+    missing = left_out([kernel_workout.deep_products], monkeypatch)
+    assert missing >= {"cholesky.cl", "half.cl", "GatherSpec", "AttentionSpec", "Check", "erf of float", "xor of bool"}
+    assert not missing & {"matmul_cpu.cl", "matmul_gpu.cl", "MatmulSpec"}

@@ -39,6 +39,8 @@ class Machine:
                 for name in ("python", "pip"):
                     Path(folder, "bin", name).unlink(missing_ok=True)
                     Path(folder, "bin", name).touch()
+            case [_, "-m", "pip", "install", *_, "--prefix", prefix, _, "intel-opencl-rt"]:
+                step = f"Intel's runtime in {Path(prefix).name}"
             case [_, "-m", "pip", "install", *_, target]:
                 step = target.removeprefix(str(self.root)).strip("[]") or "portanet"
             case [*_, "pocl-opencl-icd"]:
@@ -75,6 +77,13 @@ def test_the_least_intrusive_driver_is_installed_once(machine, capsys, facts, in
     assert "cpu engine" not in capsys.readouterr().err
     assert here.prepare() == []
     assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("arch", "installed"), [("x86_64", ["Intel's runtime in cpu-driver"]), ("aarch64", [])])
+def test_the_portability_tests_get_a_second_driver_that_no_other_test_sees(machine, arch, installed):
+    here = machine(drivers=["system"], arch=arch)
+    assert here.prepare("portability") == ["venv", "test", *installed]
+    assert here.prepare("portability") == []
 
 
 @pytest.mark.parametrize("facts", [{"user": 1000}, {"user": 0, "apt": False}])

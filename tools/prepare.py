@@ -1,4 +1,4 @@
-"""Set up what `make train` and `make test` need: a virtual environment, portanet in it, and an OpenCL device.
+"""Set up what the Makefile's targets need: a virtual environment, portanet in it, and an OpenCL device.
 
 Whatever is already there is left alone. This runs before anything is installed, so it uses only the standard library,
 and only syntax that an old Python can read for long enough to say that it is too old.
@@ -16,6 +16,7 @@ from pathlib import Path
 
 OLDEST_PYTHON = (3, 11)
 POCL = "pocl-opencl-icd"
+INTEL_RUNTIME = ("intel-cmplr-lib-rt", "intel-opencl-rt")
 INSTALL_POCL = f"sudo apt-get install {POCL}"
 # Choosing the engine compiles and runs a kernel. A simulator would pass that, and then take days to train.
 PROBE = "import portanet as pn; raise SystemExit(pn.asarray(0, device='opencl').device.info.kind == 'simulator')"
@@ -74,15 +75,29 @@ class Environment:
         receipt.write_text(wanted)
         return True
 
+    def install_second_driver(self) -> None:
+        """Intel's CPU runtime, where only the portability tests look, so that it does not become the default device."""
+        prefix = self.folder / "cpu-driver"
+        if (prefix / "installed").exists():
+            return
+        say(f"Installing Intel's CPU runtime in {prefix} (about 900 MB)")
+        if succeeds(self.python, "-m", "pip", "install", "--quiet", "--prefix", prefix, *INTEL_RUNTIME):
+            prefix.mkdir(exist_ok=True)  # pip makes none if the environment has the runtime already
+            (prefix / "installed").touch()
+
     def has_opencl(self) -> bool:
         return succeeds(self.python, "-c", PROBE, quiet=True)
+
+
+def suits_intel_runtime() -> bool:
+    return (platform.system(), platform.machine()) == ("Linux", "x86_64")
 
 
 def provide_opencl(environment: Environment) -> bool:
     """Try the least intrusive source of an OpenCL device first. Returns whether one works in the end."""
     if environment.has_opencl():
         return True
-    if (platform.system(), platform.machine()) == ("Linux", "x86_64"):
+    if suits_intel_runtime():
         say("No OpenCL driver of the system's works, so trying Intel's CPU runtime (about 900 MB, all inside .venv)")
         if environment.install("cpu-driver") and environment.has_opencl():
             return True
@@ -100,8 +115,12 @@ def install_pocl() -> bool:
 
 def prepare(goal: str, environment: Environment) -> None:
     environment.create()
-    if not environment.install("test" if goal == "test" else ""):
+    if not environment.install("" if goal == "train" else "test"):
         raise SetupError("pip could not install portanet; the reason is above")
+    if goal == "portability":  # its tests say which runtimes are missing
+        if suits_intel_runtime():
+            environment.install_second_driver()
+        return
     if provide_opencl(environment):
         return
     if goal == "train":
@@ -115,7 +134,7 @@ def prepare(goal: str, environment: Environment) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("goal", choices=["train", "test"])
+    parser.add_argument("goal", choices=["train", "test", "portability"])
     try:
         prepare(parser.parse_args().goal, Environment(Path(__file__).resolve().parents[1]))
     except SetupError as error:

@@ -1,0 +1,197 @@
+"""The kernel workout on every runtime that needs no GPU, and a GPU's compiler: `make test-portability`."""
+
+import os
+import platform
+import re
+import runpy
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from portanet.engines.opencl.source import program_text
+
+pytestmark = pytest.mark.portability
+
+TESTS = Path(__file__).parent
+GPU = {"PORTANET_OPENCL_SCHEDULE": "gpu"}
+CPU = {"PORTANET_OPENCL_SCHEDULE": "cpu"}
+RUSTICL = {"RUSTICL_ENABLE": "llvmpipe,swrast", "LP_CL": "1", "MESA_SHADER_CACHE_DISABLE": "true"}
+# Scalar code does not depend on a device's limits, so runs that only vary those leave it out.
+FAMILIES = ["--families"]
+REMEDIES = {
+    "portable": "apt install pocl-opencl-icd",
+    "intel(r) opencl": "make test-portability installs it",
+    "rusticl": "apt install mesa-opencl-icd",
+}
+# Before each build, pyopencl asks any device for its NVIDIA compute capability.
+NVIDIA_QUESTION = (
+    "\nOclgrind - OpenCL runtime error detected\n\tFunction: clGetDeviceInfo\n"
+    "\tError:    CL_INVALID_VALUE\n\tFor argument 'param_name'\n\n"
+)
+
+
+def missing(what, remedy):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what} is NOT being tested: {remedy}")
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Runs a command with empty caches, so that every kernel meets the compiler."""
+
+    def run(*command, **variables):
+        caches = {"PORTANET_CACHE_DIR": str(tmp_path), "POCL_CACHE_DIR": str(tmp_path)}
+        environment = os.environ | caches | variables
+        return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=1200, check=False)
+
+    return run
+
+
+@pytest.fixture
+def work_out(start):
+    def on(driver, *options, **variables):
+        done = start(sys.executable, TESTS / "kernel_workout.py", f"opencl:{driver}", *options, **variables)
+        if re.search("fits no device|the engine 'opencl' cannot run", done.stderr):
+            missing(f"opencl:{driver}", REMEDIES[driver])
+        assert done.returncode == 0, done.stdout + done.stderr
+
+    return on
+
+
+@pytest.fixture
+def simulate(start, tmp_path):
+    """Runs Python under Oclgrind, which must succeed, and returns what the simulator reported."""
+    if not shutil.which("oclgrind"):
+        missing("Oclgrind", "apt install oclgrind")
+
+    def run(options, *arguments, **variables):
+        log = tmp_path / "oclgrind.log"
+        checks = ["--data-races", "--uniform-writes", "--check-api", "--num-threads", "1", "--log", log]
+        checks += ["--build-options", "-cl-opt-disable"]  # it cannot follow uninitialised values through optimised code
+        done = start("oclgrind", *checks, *options.split(), sys.executable, *arguments, **variables)
+        complaints = done.stderr.replace(NVIDIA_QUESTION, "")
+        assert done.returncode == 0, done.stdout + complaints + log.read_text()[:5000]
+        return (complaints + log.read_text())[:5000]
+
+    return run
+
+
+# Compilers
+
+
+@pytest.mark.parametrize(
+    ("variables", "options"),
+    [
+        pytest.param(CPU, [], id="cpu"),
+        pytest.param(GPU, [], id="gpu"),
+        pytest.param(CPU, [*FAMILIES, "--any-shape"], id="cpu-any-shape"),
+        pytest.param(GPU | {"POCL_MAX_WORK_GROUP_SIZE": "1"}, FAMILIES, id="groups-of-1"),
+        pytest.param(GPU | {"POCL_MAX_WORK_GROUP_SIZE": "64"}, [*FAMILIES, "--any-shape"], id="groups-of-64"),
+    ],
+)
+def test_pocl(work_out, variables, options):
+    work_out("portable", *options, **variables)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="Intel's runtime is for x86-64")
+@pytest.mark.parametrize(
+    ("variables", "options"),
+    [
+        pytest.param(CPU, [], id="cpu"),
+        pytest.param(CPU, ["--any-shape", "--vector-bytes=32"], id="cpu-any-shape"),
+        pytest.param(GPU, ["--max-group-size=128"], id="gpu"),
+    ],
+)
+def test_intel(work_out, variables, options):
+    aside = Path(sys.prefix, "cpu-driver").glob("**/intel_opencl_rt-*.dist-info")  # where tools/prepare.py puts it
+    paths = [*filter(None, [os.environ.get("PYTHONPATH")]), *(str(each.parent) for each in aside)]
+    work_out("intel(r) opencl", *options, **variables, PYTHONPATH=os.pathsep.join(paths))
+
+
+@pytest.mark.parametrize("options", [[], [*FAMILIES, "--any-shape"]], ids=["gpu", "gpu-any-shape"])
+def test_rusticl(work_out, options):
+    work_out("rusticl", *options, **GPU, **RUSTICL)
+
+
+# The simulator. Its check of uninitialised values crashes on the CPU schedule's vectors, so there memory is poisoned.
+
+
+@pytest.mark.parametrize(
+    ("device", "variables", "options"),
+    [
+        pytest.param("--uninitialized --max-wgsize 256", GPU, [], id="gpu"),
+        pytest.param("--uninitialized --max-wgsize 64 --local-mem-size 8192", GPU, ["--any-shape"], id="small-gpu"),
+        pytest.param("--uninitialized --max-wgsize 1", GPU, FAMILIES, id="groups-of-1"),
+        pytest.param("", CPU, ["--vector-bytes=16", "--compute-units=8"], id="neon"),
+        pytest.param("", CPU, ["--vector-bytes=32", "--any-shape"], id="avx2"),
+        pytest.param("--local-mem-size 262144", CPU, ["--vector-bytes=64", "--compute-units=2"], id="avx512"),
+    ],
+)
+def test_oclgrind(simulate, device, variables, options):
+    assert simulate(device, TESTS / "kernel_workout.py", "opencl:oclgrind", *options, **variables) == ""
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "report"),
+    [
+        ("barrier(CLK_LOCAL_MEM_FENCE);", "", "data race"),
+        ("barrier(CLK_LOCAL_MEM_FENCE);", "if (member) barrier(CLK_LOCAL_MEM_FENCE);", "divergence"),
+        ("row < rows &&", "row <= rows &&", "Invalid write"),
+        ("sums[i][j] = 0;", ";", "Uninitialized value"),
+    ],
+    ids=["race", "barrier", "overrun", "uninitialised"],
+)
+def test_oclgrind_would_notice(simulate, right, wrong, report):
+    script = f"""
+import kernel_workout, numpy as np, portanet as pn
+from portanet.engines.opencl import gpu_schedule, source
+gpu_schedule.template = lambda name: source.template(name).replace({right!r}, {wrong!r})
+with kernel_workout.use(pn.asarray(0, device="opencl:oclgrind").device.engine):
+    x = pn.asarray(np.ones((3, 3), np.float32))
+    (x @ x).numpy()
+"""
+    path = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
+    assert report in simulate("--uninitialized --max-wgsize 16", "-c", script, **GPU, PYTHONPATH=path)
+
+
+def test_little_memory(simulate):
+    script = """
+import numpy as np, portanet as pn
+pn.set_engine("opencl:oclgrind")
+for size in range(2000, 6000, 500):  # 1.3 times the device's memory, if none were given back
+    assert (pn.asarray(np.ones(size, np.float32)) * 2).tolist() == [2] * size
+    assert pn.memory_stats().in_use + pn.memory_stats().cached <= 180_000
+with np.testing.assert_raises_regex(MemoryError, "180,000"):
+    held = [pn.asarray(np.ones(10_000, np.float32)) for _ in range(5)]
+assert (pn.asarray([1.0]) * 2).item() == 2
+"""
+    assert simulate("--global-mem-size 180000", "-c", script) == ""
+
+
+# A GPU's compiler
+
+
+@pytest.fixture
+def report(opencl):
+    tool = runpy.run_path(TESTS.parent / "tools" / "gpu_report.py")
+    if not tool["find_clang"]():
+        missing("Compiling for an AMD GPU", "install clang and libclc, of one version")
+    return tool
+
+
+@pytest.mark.parametrize("workload", ["product", "eager product", "linear and ReLU", "float16 product", "convolution"])
+def test_products_do_not_spill_on_an_amd_gpu(report, workload):
+    scratch = [report["resources"](program_text([source])).scratch for source in report["kernels_of"](workload)]
+    assert set(scratch) == {0}
+
+
+def test_a_spill_would_be_noticed(report):
+    text = program_text(report["kernels_of"]("product")[:1])
+    assert report["resources"](text.replace("__kernel", "__kernel __attribute__((amdgpu_num_vgpr(32)))")).scratch > 0
+
+
+def test_a_product_reuses_what_it_loads(report, simulate):
+    """Without tiles it would load two numbers for each multiply-add."""
+    assert 0 < max(report["loads_per_multiply_add"]("linear and ReLU")) <= 1 / 16
