@@ -249,3 +249,11 @@ def test_gradcheck_sees_small_nested_and_wrapped_gradients():
 def test_logaddexp_is_smooth_through_a_tie():
     second = pn.grad(pn.grad(lambda x: pn.logaddexp(x, 0)))
     assert (second(0.0).item(), pn.grad(second)(0.0).item()) == (0.25, 0)
+
+
+def test_gradcheck_works_in_the_dtype_that_it_is_given(cpu):
+    seen = set()
+    pn.testing.gradcheck(lambda x: seen.add(x.dtype) or x * x, pn.ones(2), dtype="float32")
+    assert seen == {pn.float32}
+    with pytest.raises(ValueError, match="float16 are too coarse"):
+        pn.testing.gradcheck(pn.sin, pn.ones(2), dtype=pn.float16)

@@ -1,5 +1,7 @@
 """Users' OpenCL kernels, pyopencl arrays and queues. test_docs.py runs the three examples of docs/own-kernels.md."""
 
+import copy
+
 import numpy as np
 import pyopencl as cl
 import pyopencl.array as cl_array
@@ -78,6 +80,37 @@ def test_the_fallback_gives_derivatives_of_any_order(each_engine, run):
     assert_allclose([run(f)(x).item() for f in (cube, pn.grad(cube), pn.grad(pn.grad(cube)))], [8, 12, 12])
 
 
+def test_graph_nodes_are_taken(each_engine):
+    x = pn.graph.var("x")
+    y = scale(x, 3, like=x)
+    (slope,) = pn.graph.gradient(y, [x])
+    assert [each.item() for each in pn.graph.Executor([y, slope]).run({x: 2.0})] == [12, 12]
+
+
+def test_a_layer_that_holds_a_kernel_copies_and_is_not_narrowed(each_engine):
+    class Square(pn.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.kernel, self.weight = scale, pn.nn.Parameter(pn.full(2, 1 + 2**-12))
+
+        def forward(self):
+            return self.kernel(self.weight, 1, like=self.weight)
+
+    with pn.use_precision("mixed_f16"):
+        layer = copy.deepcopy(Square())
+    layer().sum().backward()
+    assert layer.weight.grad.tolist() == [2 + 2**-11] * 2
+
+
+@long
+def test_the_names_are_reached_lazily(python):
+    python("""
+        import sys, portanet as pn
+        assert pn.engines.opencl and "pyopencl" not in sys.modules
+        assert all(getattr(pn.engines.opencl, name) for name in pn.engines.opencl.__all__)
+    """)
+
+
 def test_another_engine_needs_a_fallback_that_fits(cpu):
     x = pn.ones(2)
     with pytest.raises(EngineError, match=r"flip: an OpenCL kernel cannot run on cpu:0; .* fallback"):
@@ -94,6 +127,13 @@ def test_a_kernel_without_tensors_and_one_with_local_memory(opencl, run):
     assert run(lambda: count(-1, steps(2, 3), like=Output(3, "int64")))().tolist() == [-1, 5, 11]
     flipped = run(lambda x: flip(x, cl.LocalMemory(8), like=x, global_size=4, local_size=2))(pn.arange(4.0))
     assert flipped.tolist() == [1, 0, 3, 2]
+
+
+@long
+def test_some_tensors_may_be_empty(opencl, run):
+    last = Kernel("__kernel void k(__global const float *x, __global int *a, __global int *b) { b[0] = 7; }", "k")
+    results = run(lambda x: last(x, like=[Output(0, "int32"), Output(1, "int32")], global_size=1))(pn.zeros(0))
+    assert [each.tolist() for each in results] == [[], [7]]
 
 
 @long

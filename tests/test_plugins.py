@@ -5,14 +5,17 @@ import re
 import subprocess
 import sys
 import textwrap
+from dataclasses import replace
 
+import numpy as np
 import pytest
 from click.testing import CliRunner
 
 import portanet as pn
 from portanet.cli.devices import devices
-from portanet.engines import registry
+from portanet.engines import MatmulSpec, host_view, registry
 from portanet.engines.cpu import CpuEngine
+from portanet.engines.cpu.kernels import build
 from portanet.errors import EngineError
 
 
@@ -120,6 +123,24 @@ def test_a_script_registers_an_engine(fresh):
     for name, factory, message in [("cpu", CpuEngine, "already taken"), ("other", CpuEngine(), "not a class")]:
         with pytest.raises(EngineError, match=f"register: .*{message}"):
             pn.engines.register(name, factory)
+
+
+def test_a_plain_product_gets_its_epilogue(fresh, run):
+    class Blas(CpuEngine):
+        def compile(self, specs):
+            return [self.product(spec) if isinstance(spec, MatmulSpec) else build(spec) for spec in specs]
+
+        def product(self, spec):
+            def multiply(a, b, out):
+                a = host_view(replace(spec.a, slot=0), (1, 2, 1), [a])
+                b = host_view(replace(spec.b, slot=0), (1, 1, 2), [b])
+                out[0].view(np.float32)[:4] = (a.astype(np.float32) @ b).ravel()
+
+            return pn.engines.with_epilogue(self, spec, multiply)
+
+    pn.engines.register("blas", Blas)
+    x = pn.asarray([[9], [1], [2]], dtype=pn.float16, device="blas")[1:]
+    assert run(lambda x: x @ x.T - x)(x).tolist() == [[0, 1], [0, 2]]
 
 
 # Known failures

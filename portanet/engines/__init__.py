@@ -1,5 +1,8 @@
 """Everything that an engine is written against. docs/engine-interface.md explains it."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from portanet.engines.device import Device
 from portanet.engines.disk_cache import DiskCache
 from portanet.engines.epilogue import with_epilogue
@@ -39,3 +42,12 @@ __all__ = [
     "ScatterSpec", "Store", "TriangularSolveSpec", "available", "hookimpl", "host_view",
     "register", "survey", "with_epilogue",
 ]  # fmt: skip
+
+
+if not TYPE_CHECKING:  # which would then take any misspelt name
+
+    def __getattr__(name: str) -> object:
+        """`pn.engines.opencl` needs no import of its own, yet `import portanet` does not load it."""
+        if name != "opencl":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return import_module(f"{__name__}.{name}")

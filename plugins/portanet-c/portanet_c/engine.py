@@ -42,9 +42,9 @@ class CEngine(ComputeEngine):
     interface_version = 1
 
     def __init__(self) -> None:
+        if os.name != "posix" or struct.calcsize("P") != 8:
+            raise EngineError("it needs a 64-bit Unix, such as Linux; use the engine 'cpu'")
         self._toolchain = Toolchain()
-        if struct.calcsize("P") != 8:
-            raise EngineError("it needs a 64-bit Python; use the engine 'cpu'")
         self._tiling = Tiling.for_processor(self._toolchain.macros)
         self._multipliers: dict[pn.DType, ctypes.CDLL] = {}
         # By function. A library is unloaded once portanet has dropped the last kernel that calls into it.

@@ -5,7 +5,6 @@ import ctypes
 import os
 import shlex
 import subprocess
-import sys
 import tempfile
 import weakref
 from collections.abc import Sequence
@@ -79,8 +78,8 @@ def _load(path: Path) -> ctypes.CDLL:
         library = ctypes.CDLL(str(path))
     except OSError as error:
         raise EngineError(f"a kernel did not load: {error}; set TMPDIR to a folder that may hold programs") from None
-    if sys.platform != "win32":  # ctypes never unloads, and a process may map only so many files
-        weakref.finalize(library, _ctypes.dlclose, library._handle).atexit = False
+    # ctypes never unloads, and a process may map only so many files.
+    weakref.finalize(library, _ctypes.dlclose, library._handle).atexit = False
     return library
 
 

@@ -26,6 +26,7 @@ from portanet.graph.transforms import grad
 from portanet.layout import Shape, contiguous
 from portanet.ops.creation import zeros
 from portanet.ops.operands import as_shape
+from portanet.ops.operation import operation
 
 Size: TypeAlias = int | Sequence[int]
 Result: TypeAlias = tuple[DType, Shape]
@@ -51,6 +52,9 @@ class Kernel:
         if not (isinstance(source, str) and isinstance(name, str) and (fallback is None or callable(fallback))):
             raise DTypeError("Kernel: give the source and the kernel's name as strings, and the fallback as a function")
         self._source, self._name, self._fallback = source, name, fallback
+
+    def __repr__(self) -> str:
+        return f"Kernel({self._name!r})"
 
     @overload
     def __call__(
@@ -78,7 +82,14 @@ class Kernel:
         An argument is a tensor, which arrives contiguous at a `const` pointer; a number, which takes its parameter's
         type; or a `pyopencl.LocalMemory`. `global_size` is by default the number of elements in the first result.
         """
-        models = list(like) if isinstance(like, list | tuple) else [like]
+        with scope.set(slots=None):  # the fallback must read its arguments as the kernel does
+            return self._apply(*arguments, like=like, global_size=global_size, local_size=local_size)
+
+    @operation(compute="nothing")
+    def _apply(
+        self, *arguments: Any, like: Any, global_size: Size | None, local_size: Size | None
+    ) -> Tensor | tuple[Tensor, ...]:
+        models = _listed(like)
         results = self._results(models)
         device = self._device(arguments, models)
         if isinstance(device.engine, OpenCLEngine):
