@@ -233,7 +233,8 @@ class Driver(OnOpenCL):
 
     def __init__(self, place: Place | None) -> None:
         super().__init__(place)
-        self.queue = self.module.CommandQueue(self.module.Context([self.device]))
+        self._context = self.module.Context([self.device])  # on Intel's runtime, a queue does not keep it alive
+        self.queue = self.module.CommandQueue(self._context)
 
     def put(self, array: NDArray[Any]) -> Any:
         from pyopencl.array import to_device

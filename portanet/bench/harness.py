@@ -64,7 +64,7 @@ class Harness:
         verdicts = []
         for place in self._places:
             by_label = {case.label: found[case.label, _side(case.framework, place)[1]] for case in cases}
-            verdicts += [judge(target, place, by_label) for target in row.targets if target.applies(place.info)]
+            verdicts += [judge(target, place, by_label) for target in row.targets if target.applies(place)]
         return Result(row, list(found.values()), verdicts)
 
     def _prepare(self, each: Measurement) -> Worker | None:

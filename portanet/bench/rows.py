@@ -7,8 +7,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from portanet.bench.frameworks import Framework
-from portanet.engines import DeviceInfo
+from portanet.bench.frameworks import Framework, Place
 
 Array = NDArray[Any]
 
@@ -81,7 +80,7 @@ class Target:
     """A speed must be at least the bound, and a cost, in time or in memory, at most."""
     bound: float
     theirs: Sequence[str]
-    applies: Callable[[DeviceInfo], bool] = lambda device: True
+    applies: Callable[[Place], bool] = lambda place: True
     is_goal: bool = False
     """Hoped for, beyond what is required."""
 

@@ -1,7 +1,6 @@
 """`portanet train`."""
 
 import json
-import math
 import os
 from collections.abc import Callable
 from functools import partial
@@ -13,6 +12,7 @@ import click
 import portanet as pn
 from portanet.cli.destination import require_writable, unused_path
 from portanet.cli.engine import engine_option, running_on, title
+from portanet.cli.options import COUNT, positive
 from portanet.cli.plot import require_plottable, save_plot
 from portanet.cli.progress import progress_bar
 from portanet.core.precision import PRESETS
@@ -22,13 +22,6 @@ from portanet.training.fitting import classifier_for
 from portanet.training.trainer import Trainer
 
 _PATH = click.Path(readable=False, path_type=Path)  # the readers and writers explain a bad one better than click
-_COUNT = click.IntRange(min=1)
-
-
-def _positive(_context: click.Context, _option: click.Parameter, number: float) -> float:
-    if not 0 < number < math.inf:  # click's own ranges let NaN through
-        raise click.BadParameter(f"{number} is not a positive number.")
-    return number
 
 
 @click.group()
@@ -40,9 +33,9 @@ def train() -> None:
 @click.option("--data", "folder", type=_PATH, help="A folder of IDX files.  [default: MNIST if cached, else a sample]")
 @click.option("--download", is_flag=True, help="Fetch the full MNIST into the cache.")
 @click.option("--model", "architecture", type=click.Choice(list(ARCHITECTURES)), default="mlp", help="The network.")
-@click.option("--epochs", type=_COUNT, default=5, metavar="N", help="Passes over the training set.")
-@click.option("--batch-size", type=_COUNT, default=128, metavar="N", help="Examples in a step.")
-@click.option("--lr", type=float, callback=_positive, default=1e-3, metavar="X", help="The initial learning rate.")
+@click.option("--epochs", type=COUNT, default=5, metavar="N", help="Passes over the training set.")
+@click.option("--batch-size", type=COUNT, default=128, metavar="N", help="Examples in a step.")
+@click.option("--lr", type=float, callback=positive, default=1e-3, metavar="X", help="The initial learning rate.")
 @click.option("--seed", type=int, default=0, metavar="N", help="Decides the initial weights and the examples' order.")
 @click.option("--precision", type=click.Choice(list(PRESETS)), default="f32", help="The float types.")
 @engine_option

@@ -3,12 +3,20 @@
 from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatchcase
 
-from portanet.bench.groups import memory, steps
+from portanet.bench.groups import elementwise, gemm, growth, linalg, memory, steps
 from portanet.bench.rows import Row, Shapes
 from portanet.errors import ArgumentError
 
 GROUPS: dict[str, Callable[[Shapes], Iterable[Row]]] = {
     "steps": steps.rows,
+    "gemm": gemm.rows,
+    "bandwidth": elementwise.bandwidth_rows,
+    "activations": elementwise.activation_rows,
+    "linalg": linalg.rows,
+    "eager": elementwise.eager_rows,
+    "startup": growth.startup_rows,
+    "footprint": growth.footprint_rows,
+    "scaling": growth.scaling_rows,
     "memory": memory.rows,
 }
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from functools import partial
 
+from portanet.bench.frameworks import Place
 from portanet.bench.networks import CNN, GPT, MLP, Network
 from portanet.bench.rows import Case, Row, Shapes, Target
 from portanet.bench.training import same_losses, training_loop
-from portanet.engines import DeviceInfo
 
 
 def rows(shapes: Shapes) -> Iterator[Row]:
@@ -42,9 +42,9 @@ def _half_precision(network: Network) -> Row:
     return Row(f"{network.name}-f16", title, cases, [Target("mixed_f16", "speed", 0.9, ["f32"])])
 
 
-def _is_pocl(device: DeviceInfo) -> bool:
-    return "portable computing language" in device.platform.lower()
+def _is_pocl(place: Place) -> bool:
+    return "portable computing language" in place.info.platform.lower()
 
 
-def _is_not_pocl(device: DeviceInfo) -> bool:
-    return not _is_pocl(device)
+def _is_not_pocl(place: Place) -> bool:
+    return not _is_pocl(place)
