@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from portanet.dtypes import DType, float32, float64
 from portanet.engines.faults import FaultWord
 from portanet.engines.interface import ComputeEngine, Kernel
+from portanet.engines.interrupts import repeat_lost_interrupts
 from portanet.engines.pool import BufferPool, Storage
 from portanet.engines.scalar import Apply, Load, Operand, ScalarProgram, Store
 from portanet.engines.specs import KernelSpec, MapSpec
@@ -22,6 +23,7 @@ class Device:
     """Where a tensor lives. `str(device)` is its canonical name, `engine:index`, and it equals any name for it."""
 
     def __init__(self, label: str, engine: ComputeEngine, resolve: Callable[[str], "Device"]) -> None:
+        repeat_lost_interrupts()
         self.engine = engine
         self.info = engine.describe()
         self.pool = BufferPool(engine, self.info)

@@ -15,6 +15,7 @@ from portanet.engines.opencl.cpu_schedule import CpuSchedule
 from portanet.engines.opencl.drivers import find_devices
 from portanet.engines.opencl.gpu_schedule import GpuSchedule
 from portanet.engines.opencl.own import Function, OwnSpec, own_kernel
+from portanet.engines.opencl.pacing import work_of
 from portanet.engines.opencl.runtime import Runtime
 from portanet.engines.opencl.schedule import Schedule
 from portanet.engines.opencl.source import KernelSource
@@ -82,11 +83,7 @@ class OpenCLEngine(ComputeEngine):
         )
 
     def allocate(self, nbytes: int) -> Buffer:
-        self.runtime.check_process()
-        try:
-            return cl.Buffer(self.runtime.context, cl.mem_flags.READ_WRITE, nbytes)
-        except cl.Error as error:
-            raise MemoryError(str(error)) from error
+        return self.runtime.allocate(nbytes)
 
     def upload(self, buffer: Buffer, data: NDArray[np.uint8]) -> None:
         self.runtime.upload(buffer, data)
@@ -109,16 +106,19 @@ class OpenCLEngine(ComputeEngine):
     def _compile(self, specs: Sequence[KernelSpec], schedule: Schedule) -> list[Kernel]:
         written = [self._write(spec, schedule) for spec in specs]
         built = iter(self.runtime.build([source for sources, _ in written for source in sources]))
-        kernels = []
+        kernels: dict[KernelSpec, Kernel] = {}
+        too_wide: dict[int, list[KernelSpec]] = {}
         for spec, (sources, workspace) in zip(specs, written, strict=True):
             passes = [(next(built), source) for source in sources]
             # A kernel that uses many registers runs in smaller groups than its device does, which only building tells.
             limit = min(self.runtime.max_group_size(kernel) for kernel, _ in passes)
             if any(source.group_size > limit for source in sources):
-                kernels += self._compile([spec], replace(schedule, max_group_size=limit))
+                too_wide.setdefault(limit, []).append(spec)
             else:
-                kernels.append(self._kernel(spec.name, passes, workspace))
-        return kernels
+                kernels[spec] = self._kernel(spec, passes, workspace)
+        for limit, again in too_wide.items():
+            kernels.update(zip(again, self._compile(again, replace(schedule, max_group_size=limit)), strict=True))
+        return [kernels[spec] for spec in specs]
 
     def _write(self, spec: KernelSpec, schedule: Schedule) -> tuple[list[KernelSource], int]:
         sources, workspace = schedule.kernels(spec)
@@ -126,14 +126,14 @@ class OpenCLEngine(ComputeEngine):
             return schedule.kernels(replace(spec, specialize=True))
         return sources, workspace
 
-    def _kernel(self, name: str, passes: list[tuple[cl.Kernel, KernelSource]], workspace: int) -> Kernel:
-        launchers = [self.runtime.launcher(kernel, source) for kernel, source in passes]
+    def _kernel(self, spec: KernelSpec, passes: list[tuple[cl.Kernel, KernelSource]], workspace: int) -> Kernel:
+        launchers = [self.runtime.launcher(kernel, source, work_of(spec)) for kernel, source in passes]
 
         def launch(regions: Sequence[Region], scalars: Sequence[np.generic]) -> None:
             for each in launchers:
                 each(regions, scalars)
 
-        return Kernel(name, launch if len(launchers) > 1 else launchers[0], workspace)
+        return Kernel(spec.name, launch if len(launchers) > 1 else launchers[0], workspace)
 
 
 def _kind(device: cl.Device) -> Literal["gpu", "accelerator", "cpu", "simulator"]:

@@ -7,6 +7,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import chain
+from math import prod
 from operator import itemgetter
 from typing import Any
 
@@ -17,12 +18,12 @@ from numpy.typing import NDArray
 from portanet.engines.codegen import show_source
 from portanet.engines.disk_cache import DiskCache
 from portanet.engines.interface import Launch, Region
+from portanet.engines.opencl.pacing import Pacer
 from portanet.engines.opencl.source import KernelSource, program_text
 from portanet.errors import EngineError, OutOfMemoryError
 from portanet.layout import Shape
 from portanet.lru import LruCache
 
-_LAUNCHES_BETWEEN_WAITS = 512
 _LARGEST_QUEUED_UPLOAD = 1 << 20
 _MOST_QUEUED_UPLOADS = 32
 
@@ -63,8 +64,8 @@ class Runtime:
         self._binaries = DiskCache("opencl", "\n".join(identity))
         self._built: LruCache[str, cl.Kernel] = LruCache(4096)
         self._lock = threading.Lock()  # a kernel's arguments are shared between threads
-        self._launches = 0
-        self._milestone: cl.Event | None = None
+        self._places_buffers = not device.host_unified_memory  # else there is nowhere to move one to
+        self._pacer = Pacer(device.max_compute_units)
         self._uploads: deque[cl.Event] = deque(maxlen=_MOST_QUEUED_UPLOADS)  # dropping an upload's event waits for it
 
     def build(self, sources: Sequence[KernelSource]) -> list[cl.Kernel]:
@@ -100,47 +101,50 @@ class Runtime:
                 for position, argument in enumerate(arguments):
                     kernel.set_arg(position, argument)
                 event = cl.enqueue_nd_range_kernel(self.queue, kernel, global_size, local_size)
+                self._pacer.note(event, prod(global_size))
             except cl.Error as error:
                 raise self._failure(f"launching {kernel.function_name}", error) from error
-            self._launches += 1
-            if self._launches % _LAUNCHES_BETWEEN_WAITS == 0:
-                self._keep_pace(event)
 
     def copy(self, target: Any, source: Any, start: int, nbytes: int) -> cl.Event:
         """Queue a copy from byte `start` of one buffer to the start of another."""
         self.check_process()
         try:
-            return cl.enqueue_copy(self.queue, target, source, src_offset=start, byte_count=nbytes)
+            with self._lock:
+                event = cl.enqueue_copy(self.queue, target, source, src_offset=start, byte_count=nbytes)
+                self._pacer.note(event, nbytes // 4)
+                return event
         except cl.Error as error:
             raise self._failure(f"copying {nbytes:,} bytes", error) from error
 
     def max_group_size(self, kernel: cl.Kernel) -> int:
         return int(kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self._device))
 
-    def launcher(self, kernel: cl.Kernel, source: KernelSource) -> Launch:
+    def launcher(self, kernel: cl.Kernel, source: KernelSource, work: int) -> Launch:
         """A function that queues the kernel. A training step calls dozens of these, so it does little else."""
         pick_regions, pick_scalars = _picker(source.regions), _picker(source.scalars)
-        set_arguments, local_size = kernel.set_args, (source.group_size, 1)
+        set_arguments, local_size, keep_pace = kernel.set_args, (source.group_size, 1), self._pacer.note
 
         def launch(regions: Sequence[Region], scalars: Sequence[np.generic]) -> None:
             self.check_process()
             with self._lock:
                 set_arguments(*chain.from_iterable(pick_regions(regions)), *pick_scalars(scalars), *source.sizes)
                 try:
-                    event = cl.enqueue_nd_range_kernel(self.queue, kernel, source.global_size, local_size)
+                    keep_pace(cl.enqueue_nd_range_kernel(self.queue, kernel, source.global_size, local_size), work)
                 except cl.Error as error:
                     raise self._failure(f"launching {source.name}", error) from error
-                self._launches += 1
-                if self._launches % _LAUNCHES_BETWEEN_WAITS == 0:
-                    self._keep_pace(event)
 
         return launch
 
-    def _keep_pace(self, event: cl.Event) -> None:
-        """A loop that never reads a value would otherwise queue without bound."""
-        earlier, self._milestone = self._milestone, event
-        if earlier is not None:
-            earlier.wait()
+    def allocate(self, nbytes: int) -> cl.Buffer:
+        """A buffer that has its place on the device. Left to a first launch, a failure could not be tried again."""
+        self.check_process()
+        try:
+            buffer = cl.Buffer(self.context, cl.mem_flags.READ_WRITE, nbytes)
+            if self._places_buffers:
+                cl.enqueue_migrate_mem_objects(self.queue, [buffer], flags=cl.mem_migration_flags.CONTENT_UNDEFINED)
+        except cl.Error as error:
+            raise MemoryError(str(error)) from error
+        return buffer
 
     def upload(self, buffer: cl.Buffer, data: NDArray[np.uint8]) -> None:
         self.check_process()

@@ -1,0 +1,55 @@
+"""Keeps the host only a little ahead of the device.
+
+Queued work cannot be taken back. So a loop that never reads a value must not queue without bound, and what it has
+queued must be brief, or Ctrl-C would wait for it.
+"""
+
+from dataclasses import fields
+from math import prod
+
+import pyopencl as cl
+
+from portanet.engines.optional_specs import AttentionGradientSpec, AttentionSpec, ContractionSpec
+from portanet.engines.scalar import ScalarProgram
+from portanet.engines.specs import KernelSpec, MatmulSpec
+
+_LAUNCHES_IN_A_LAP = 512
+_WORK_IN_A_LAP = 1 << 25  # for each compute unit: some tens of milliseconds
+_MULTIPLY_ADDS_AN_ELEMENT = 32  # which take about as long as one element's trip through memory
+
+
+class Pacer:
+    """Divides a queue into laps, and waits for one to end before a third begins. The device never runs dry."""
+
+    def __init__(self, compute_units: int) -> None:
+        self._lap = _WORK_IN_A_LAP * compute_units
+        self._left = self._lap
+        self._least = self._lap // _LAUNCHES_IN_A_LAP
+        self._end_of_last_lap: cl.Event | None = None
+
+    def note(self, event: cl.Event, work: int) -> None:
+        """Count a command that was just queued, and passes over about `work` elements."""
+        self._left -= work if work > self._least else self._least
+        if self._left <= 0:
+            earlier, self._end_of_last_lap, self._left = self._end_of_last_lap, event, self._lap
+            if earlier is not None:
+                earlier.wait()
+
+
+def work_of(spec: KernelSpec) -> int:
+    """Roughly how long a launch takes, in elements passed over."""
+    parts = [getattr(spec, member.name) for member in fields(spec)]
+    points = max(
+        prod(getattr(each, "shape", ())) for each in (spec, *parts) if isinstance(each, KernelSpec | ScalarProgram)
+    )
+    match spec:
+        case MatmulSpec(depth=depth):
+            multiply_adds = points * depth
+        case ContractionSpec(depth=axes):
+            multiply_adds = points * prod(axes)
+        case AttentionSpec(attention=given) | AttentionGradientSpec(attention=given):
+            points = prod(given.batch) * given.queries * given.keys
+            multiply_adds = points * (given.depth + given.value_depth)
+        case _:
+            multiply_adds = 0
+    return points + multiply_adds // _MULTIPLY_ADDS_AN_ELEMENT
