@@ -71,7 +71,7 @@ def simulate(start, tmp_path):
         checks = ["--data-races", "--uniform-writes", "--check-api", "--num-threads", "1", "--log", log]
         checks += ["--build-options", "-cl-opt-disable"]  # it cannot follow uninitialised values through optimised code
         done = start("oclgrind", *checks, *options.split(), sys.executable, *arguments, **variables)
-        complaints = done.stderr.replace(NVIDIA_QUESTION, "")
+        complaints = re.sub(r"\d+ warnings? generated\.\n", "", done.stderr.replace(NVIDIA_QUESTION, ""))  # despite -w
         assert done.returncode == 0, done.stdout + complaints + log.read_text()[:5000]
         return (complaints + log.read_text())[:5000]
 
