@@ -114,6 +114,7 @@ from portanet.ops.rounding import ceil, floor, floor_divide, remainder, round, t
 from portanet.ops.scans import cumulative_prod, cumulative_sum, diff, prod
 from portanet.ops.sets import isin, nonzero, repeat, unique_all, unique_counts, unique_inverse, unique_values
 from portanet.ops.sorting import argsort, searchsorted, sort, topk
+from portanet.ops.splitting import split, unstack
 from portanet.ops.statistics import all, any, count_nonzero, logsumexp, std, var
 from portanet.ops.triangular import cholesky, triangular_solve
 from portanet.ops.trigonometry import acos, acosh, asin, asinh, atan, atan2, atanh, cos, cosh, sin, sinh, tan, tanh
@@ -126,9 +127,7 @@ from portanet.ops.views import (
     moveaxis,
     permute_dims,
     reshape,
-    split,
     squeeze,
-    unstack,
 )
 
 newaxis = None

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from math import prod
+from itertools import accumulate
+from math import inf, prod
 from typing import NamedTuple, TypeAlias
 
 Shape: TypeAlias = tuple[int, ...]
 Strides: TypeAlias = tuple[int, ...]
+Axes: TypeAlias = tuple[int, ...]
 
 
 class Layout(NamedTuple):
@@ -28,6 +30,17 @@ class Layout(NamedTuple):
     def is_contiguous(self) -> bool:
         """Whether the elements follow one another in row-major order."""
         return self.strides == contiguous(self.shape).strides
+
+    @property
+    def order(self) -> Axes:
+        """The axes, from the slowest in memory to the fastest. One with no stride stays behind its predecessor."""
+        steps = list(accumulate(map(abs, self.strides), lambda before, step: step or before, initial=inf))[1:]
+        return tuple(sorted(range(len(steps)), key=lambda axis: -steps[axis]))
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether the elements follow one another in some order of the axes."""
+        return self.is_contiguous or self.permute(self.order).is_contiguous
 
     def permute(self, axes: Sequence[int]) -> "Layout":
         return Layout(tuple([self.shape[i] for i in axes]), tuple([self.strides[i] for i in axes]), self.offset)
@@ -66,6 +79,16 @@ class Layout(NamedTuple):
 def contiguous(shape: Shape) -> Layout:
     """The row-major layout of `shape`."""
     return Layout(shape, tuple([prod(shape[axis + 1 :]) if length != 1 else 0 for axis, length in enumerate(shape)]))
+
+
+def dense(shape: Shape, order: Axes) -> Layout:
+    """The layout of `shape` that has no gap, and its axes in `order` from the slowest to the fastest."""
+    return contiguous(tuple([shape[axis] for axis in order])).permute(inverse(order))
+
+
+def inverse(axes: Axes) -> Axes:
+    """The permutation that undoes `axes`."""
+    return tuple(sorted(range(len(axes)), key=axes.__getitem__))
 
 
 def coalesce(shape: Shape, operands: Iterable[Strides]) -> tuple[Shape, list[Strides]]:

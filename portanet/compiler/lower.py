@@ -157,7 +157,7 @@ class _Kernel:
 
         def read(node: Node) -> int:
             base, dtype = node.base, node.dtype.arithmetic
-            if node in registers or (base in registers and node.is_whole):
+            if node in registers or (base in registers and base.is_computed and node.is_whole):
                 return registers[node if node in registers else base]
             if base.kind is Kind.CONSTANT:
                 registers[node] = number(np.frombuffer(base.detail, dtype.numpy)[0], dtype)

@@ -1,4 +1,8 @@
-"""The compiler's graph. Nodes are immutable, and trust their arguments: ops validate, promote and broadcast."""
+"""The compiler's graph. Nodes are immutable, and trust their arguments: ops validate, promote and broadcast.
+
+A computed node is row-major. To keep its operands' order in memory, it is made from transposed views of them, and what
+the op gets is the view that transposes it back. So an image that lies channels last stays so, and fuses as any other.
+"""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -13,7 +17,7 @@ from numpy.typing import NDArray
 from portanet.dtypes import DType, bool_, int32, int64
 from portanet.engines.faults import Fault
 from portanet.engines.specs import KernelSpec, Reduction, identity
-from portanet.layout import Layout, Shape, contiguous
+from portanet.layout import Axes, Layout, Shape, contiguous, dense, inverse
 
 
 class Kind(Enum):
@@ -94,10 +98,10 @@ class Node:
 
     @property
     def is_whole(self) -> bool:
-        """Whether this is all of its base, in order: at most a reshape."""
+        """Whether this is all of its base, in the order that it lies in: for a computed base, at most a reshape."""
         layout, base = self.layout, self.base.layout
-        is_dense = layout.offset == 0 and layout.is_contiguous and base.is_contiguous
-        return is_dense and layout.size == base.size and self.dtype is self.base.dtype
+        is_run = layout.offset == 0 and layout.is_contiguous and layout.size == base.size
+        return is_run and base.is_dense and self.dtype is self.base.dtype
 
 
 FAULT_WORD = Node(Kind.FAULT_WORD, int64, contiguous(()))
@@ -151,13 +155,33 @@ def broadcast(node: Node, shape: Shape) -> Node:
     return view(node, node.layout.broadcast(shape))
 
 
-def apply(primitive: str, dtype: DType, *inputs: Node, after: tuple[Node, ...] = ()) -> Node:
+def permute(node: Node, axes: Axes) -> Node:
+    layout = node.layout.permute(axes)
+    return node if layout == node.layout else view(node, layout)
+
+
+def order_of(*nodes: Node) -> Axes:
+    """The order of axes in memory for a result of these nodes: that of the first with the most distinct elements."""
+    layouts = [node.layout for node in nodes]
+    return max(layouts, key=lambda each: prod(itertools.compress(each.shape, each.strides))).order
+
+
+def apply(primitive: str, dtype: DType, *inputs: Node, after: tuple[Node, ...] = (), order: Axes | None = None) -> Node:
     """A scalar primitive, or "copy", on inputs of one shape."""
-    return _computed(Kind.APPLY, dtype, inputs[0].shape, tuple(map(_unfilled, inputs)), primitive, after)
+    inputs = tuple(map(_unfilled, inputs))
+    order = order_of(*inputs) if order is None else order
+    inputs = tuple([permute(each, order) for each in inputs])
+    return permute(_computed(Kind.APPLY, dtype, inputs[0].shape, inputs, primitive, after), inverse(order))
 
 
-def copy(node: Node) -> Node:
-    return apply("copy", node.dtype, node)
+def copy(node: Node, *, order: Axes | None = None) -> Node:
+    """The same values with no gap, in row-major order unless another is given."""
+    return apply("copy", node.dtype, node, order=order or tuple(range(len(node.shape))))
+
+
+def arranged(node: Node, order: Axes) -> Node:
+    """`copy`, unless the node already lies so."""
+    return node if node.layout.permute(order).is_contiguous else copy(node, order=order)
 
 
 def check(holds: Node, value: Node, fault: Fault, after: tuple[Node, ...]) -> Node:
@@ -170,11 +194,16 @@ def no_fault(after: tuple[Node, ...]) -> Node:
     return apply("equal", bool_, FAULT_WORD, constant(0, int64), after=after)
 
 
-def reduce(reduction: Reduction, node: Node, axes: tuple[int, ...]) -> Node:
-    kept = tuple(length for axis, length in enumerate(node.shape) if axis not in axes)
+def reduce(reduction: Reduction, node: Node, axes: Axes) -> Node:
+    kept = [axis for axis in range(len(node.shape)) if axis not in axes]
     if 0 in node.shape:
-        return constant(identity(reduction, node.dtype), node.dtype, kept)
-    return _computed(Kind.REDUCE, node.dtype, kept, (_unfilled(node),), (reduction, axes))
+        return constant(identity(reduction, node.dtype), node.dtype, tuple([node.shape[axis] for axis in kept]))
+    node = _unfilled(node)
+    order = order_of(node)
+    kept_order = tuple([kept.index(axis) for axis in order if axis in kept])
+    shape = tuple([node.shape[axis] for axis in order if axis in kept])
+    detail = reduction, tuple([place for place, axis in enumerate(order) if axis in axes])
+    return permute(_computed(Kind.REDUCE, node.dtype, shape, (permute(node, order),), detail), inverse(kept_order))
 
 
 def matmul(a: Node, b: Node, *, row_axes: int = 1, depth_axes: int = 1) -> Node:
@@ -199,11 +228,15 @@ def scatter(target: Node, indices: Node, updates: Node, axis: int, *, accumulate
     return _computed(Kind.SCATTER, target.dtype, target.shape, inputs, (axis, accumulate))
 
 
-def insert(target: Node, updates: Node, place: Layout) -> Node:
-    """A copy of `target` with `updates` written at `place`, a layout of that copy."""
+def insert(target: Node, updates: Node, locate: Callable[[Layout], Layout], order: Axes) -> Node:
+    """A copy of `target` that lies in `order`, with `updates` written at `locate(layout of that copy)`."""
     if 0 in updates.shape:
         return target
-    return _computed(Kind.INSERT, target.dtype, target.shape, (_unfilled(target), _unfilled(updates)), place)
+    place = locate(dense(target.shape, order))
+    inputs = permute(_unfilled(target), order), permute(_unfilled(updates), place.order)
+    return permute(
+        _computed(Kind.INSERT, target.dtype, inputs[0].shape, inputs, place.permute(place.order)), inverse(order)
+    )
 
 
 def kernel(
@@ -226,8 +259,8 @@ def host_call(
     function: Callable[..., NDArray[Any]], dtype: DType, shape: Shape, *inputs: Node, after: tuple[Node, ...]
 ) -> Node:
     """An effect: at each run, `function` gets the inputs as NumPy arrays, and its result is uploaded."""
-    dense = tuple(in_memory(node if node.is_whole else copy(node)) for node in inputs)
-    return Node(Kind.HOST, dtype, contiguous(shape), dense, function, after)
+    whole = tuple(in_memory(node if node.is_whole else copy(node)) for node in inputs)
+    return Node(Kind.HOST, dtype, contiguous(shape), whole, function, after)
 
 
 def in_memory(node: Node) -> Node:

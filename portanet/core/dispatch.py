@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import update_wrapper
 from typing import Any, NamedTuple, cast
 
-from portanet.compiler.nodes import Node
+from portanet.compiler.nodes import Node, arranged
 from portanet.core.program import Program
 from portanet.core.scope import scope
 from portanet.core.tape import Entry, Origin, Saved
@@ -104,7 +104,7 @@ class Op:
     def _apply(self, values: Sequence[Value], params: dict[str, Hashable], overwrite: int) -> Sequence[Value]:
         if scope.trace is not None:
             self._check_devices(values)
-            return self._record(scope.trace, values, params)
+            return _as_replacements(scope.trace, self._record(scope.trace, values, params), values[:overwrite])
         key = (self, overwrite, *params.items(), *[value.signature() for value in values])
         program = _programs.get(key) or _programs.put(key, self._compile(values, params, overwrite))
         stored = [value for value in values if isinstance(value, Stored)]
@@ -119,7 +119,8 @@ class Op:
         self._check_devices(values)
         trace = Trace()
         with scope.set(trace=trace, layer=""):
-            outputs = self._record(trace, [trace.placeholder(value) for value in values], params)
+            given = [trace.placeholder(value) for value in values]
+            outputs = _as_replacements(trace, self._record(trace, given, params), given[:overwrite])
         assert not trace.probes, f"{self.name} must take every tensor as an operand"
         program = trace.compile(outputs, {position: position for position in range(overwrite)}, specialize=False)
         assert program is not None
@@ -179,6 +180,15 @@ class View(Op):
 
     def _apply(self, values: Sequence[Value], params: dict[str, Hashable], overwrite: int) -> Sequence[Value]:
         return [values[0].view(self._body(values[0].layout, **params))]
+
+
+def _as_replacements(trace: Trace, results: Sequence[Value], targets: Sequence[Value]) -> Sequence[Value]:
+    """Results that replace targets keep those targets' order in memory, so that the same program serves again."""
+    replacements = [
+        new if isinstance(new, Literal) else trace.value(arranged(trace.node(new), old.layout.order), new.device)
+        for new, old in zip(results, targets, strict=False)
+    ]
+    return [*replacements, *results[len(targets) :]]
 
 
 def needs_gradient(operands: Sequence[Tensor]) -> bool:

@@ -53,6 +53,15 @@ class Entry:
         self.pullback, self.parents, self.saved = None, (), ()
 
 
+class Lasting(Entry):
+    """An entry that saves nothing, and whose outputs may each have a backward pass of their own."""
+
+    __slots__ = ()
+
+    def free(self) -> None:
+        pass
+
+
 class Leaf(Entry):
     """Where gradients end: in `tensor`'s `grad`.
 

@@ -9,6 +9,7 @@ from portanet.core.values import share
 from portanet.errors import ArgumentError
 from portanet.nn.tree import Tree
 from portanet.ops.creation import asarray
+from portanet.ops.primitives import arranged, order_of
 
 
 class IncompatibleKeys(NamedTuple):
@@ -57,5 +58,5 @@ class Stateful(Tree):
                 "Build the model that was saved, or pass strict=False to skip names that are on one side only"
             )
         for name, value in given.items():
-            own[name]._live()._value = share(value._live()._value)
+            own[name]._live()._value = share(arranged(value, order_of(own[name]))._live()._value)
         return keys

@@ -12,7 +12,7 @@ from portanet.dtypes import DType, bool_
 from portanet.engines.optional_specs import Attention, AttentionGradientSpec, AttentionSpec
 from portanet.engines.scalar import Operand
 from portanet.engines.specs import KernelSpec
-from portanet.layout import Layout, Shape, contiguous
+from portanet.layout import Layout, Shape, contiguous, dense
 from portanet.ops.logic import where
 from portanet.ops.powers import exp
 from portanet.ops.primitives import cast, positions_along, spread, total
@@ -118,6 +118,5 @@ def _describer(query: Node, value: Node, scale: float, is_causal: bool) -> Calla
 
 def _ordered_as(query: Node, shape: Shape) -> Layout:
     """A dense layout with the query's order of axes. Heads that were split off by a view are then joined by one."""
-    *leading, last = range(len(shape))
-    order = [*sorted(leading, key=lambda axis: -abs(query.layout.strides[axis])), last]
-    return contiguous(tuple(shape[axis] for axis in order)).permute([order.index(axis) for axis in range(len(shape))])
+    last = len(shape) - 1
+    return dense(shape, (*[axis for axis in query.layout.order if axis != last], last))

@@ -3,69 +3,123 @@
 An image x is (batch, channels, *lengths), a weight is (features, channels / groups, *taps), and their convolution y is
 (batch, features, *windows). Each of the three ops here makes one of these from the other two, by a contraction with the
 windows of an image, and their derivatives are one another.
+
+In memory, images lie channels last and weights features last, whatever their shapes say. Then a window is a few runs of
+whole pixels, and the work that follows a convolution is vectors of channels however small the image is.
 """
+
+from math import prod
 
 from portanet.core.dispatch import Op
 from portanet.core.tensor import Tensor
-from portanet.ops.primitives import along, broadcast, cast, copy, permute, reshape, select, total, zero
+from portanet.layout import Axes, inverse
+from portanet.ops.primitives import along, arranged, broadcast, cast, permute, reshape, select, total, zero
 from portanet.ops.products import contract
 from portanet.ops.windows import Sweep, Sweeps, slide, unslide
+
+
+def weight_order(ndim: int) -> Axes:
+    """A weight that lies in this order, (*taps, channels, features), is not copied at each use."""
+    return (*range(2, ndim), 1, 0)
 
 
 @Op
 def convolve(x: Tensor, weight: Tensor, bias: Tensor, *, sweeps: Sweeps, groups: int) -> Tensor:
     """y, with a bias for each feature."""
-    batch, depth_axes = x.shape[0], 1 + len(sweeps)
-    filters = _grouped(weight, 0, groups)
-    patches = _patches(x, sweeps, groups)
-    y = contract(broadcast(filters, (batch, *filters.shape)), patches, row_axes=1, depth_axes=depth_axes)
-    return _biased(reshape(y, (batch, weight.shape[0], *[sweep.windows for sweep in sweeps])), bias)
+    count = len(sweeps)
+    patches, filters = _patches(x, sweeps, groups), _filters(weight, groups)
+    if groups > 1 and weight.shape[1] == 1:
+        y = _depthwise(patches, filters, count)
+    else:
+        y = _groups_last(contract(patches, filters, row_axes=1 + count, depth_axes=count + 1))
+    y = reshape(y, (x.shape[0], *[sweep.windows for sweep in sweeps], weight.shape[0]))
+    return _channels_first(cast(y + cast(bias, y.dtype), x.dtype))
 
 
 @Op
 def convolve_transposed(y: Tensor, weight: Tensor, bias: Tensor, *, sweeps: Sweeps, groups: int) -> Tensor:
     """x, with a bias for each channel."""
     (batch, features, *windows), (_, own_channels, *taps) = y.shape, weight.shape
-    spatial = range(3, 3 + len(sweeps))
-    filters = _grouped(weight, 0, groups)
+    count, filters = len(sweeps), _grouped(weight, 0, groups)
+    spatial = range(3, 3 + count)
     if all(sweep.stride == 1 for sweep in sweeps):  # it is a convolution, with the filters turned around
         flipped = select(filters, ranges=(*map(range, filters.shape[:3]), *[range(each)[::-1] for each in taps]))
-        turned = copy(permute(flipped, axes=(0, 2, 1, *spatial)))
+        turned = arranged(permute(flipped, axes=(0, 2, 1, *spatial)), (*spatial, 2, 0, 1))
         turned = reshape(turned, (groups * own_channels, features // groups, *taps))
         return convolve(y, turned, bias, sweeps=tuple(map(_reversed, sweeps)), groups=groups)
 
     # Each window's share of each of its taps, which are then added up in their places, and only then rounded.
     wide = y.dtype.arithmetic
-    filters, grouped = permute(cast(filters, wide), axes=(0, 2, *spatial, 1)), _grouped(cast(y, wide), 1, groups)
-    shares = contract(broadcast(filters, (batch, *filters.shape)), grouped, row_axes=1 + len(taps), depth_axes=1)
-    shares = reshape(shares, (batch, groups * own_channels, *taps, *windows))
-    paired = [axis for tap in range(2, 2 + len(taps)) for axis in (tap + len(taps), tap)]
-    return cast(_biased(unslide(permute(shares, axes=(0, 1, *paired)), sweeps), bias), y.dtype)
+    filters = permute(cast(filters, wide), axes=(0, 1, *spatial, 2))
+    shares = contract(_pixels(cast(y, wide), groups), filters, row_axes=1, depth_axes=1)
+    shares = reshape(shares, (groups, batch, *windows, *taps, own_channels))
+    paired = [axis for window in range(2, 2 + count) for axis in (window, window + count)]
+    shares = permute(shares, axes=(1, *paired, 0, shares.ndim - 1))
+    x = unslide(_channels_first(reshape(shares, (*shares.shape[:-2], groups * own_channels))), sweeps)
+    return cast(x + along(bias, 1, x.ndim), y.dtype)
 
 
 @Op
 def _correlate(x: Tensor, y: Tensor, *, sweeps: Sweeps, groups: int) -> Tensor:
     """The weight."""
-    count = len(sweeps)
-    taps, windows = range(3, 3 + count), range(3 + count, 3 + 2 * count)
-    patches = permute(_patches(x, sweeps, groups), axes=(1, 0, *windows, 2, *taps))
-    features = permute(_grouped(y, 1, groups), axes=(1, 2, 0, *range(3, 3 + count)))
-    weight = contract(features, patches, row_axes=1, depth_axes=1 + count)
-    return reshape(weight, (y.shape[1], x.shape[1] // groups, *[sweep.taps for sweep in sweeps]))
+    count, patches, pixels = len(sweeps), _patches(x, sweeps, groups), _pixels(y, groups)
+    places, within = range(1, 2 + count), range(2 + count, patches.ndim)
+    pixels = reshape(pixels, (*patches.shape[: 2 + count], pixels.shape[-1]))
+    if groups > 1 and x.shape[1] == groups:
+        spaced = reshape(pixels, (*pixels.shape[:-1], *(1,) * count, pixels.shape[-1]))
+        weight = cast(_summed_products(patches, spaced, tuple(places)), x.dtype)
+    else:
+        patches = permute(patches, axes=(0, *within, *places))
+        weight = _groups_last(contract(patches, pixels, row_axes=count + 1, depth_axes=1 + count))
+    weight = reshape(weight, (*[sweep.taps for sweep in sweeps], x.shape[1] // groups, y.shape[1]))
+    return permute(weight, axes=inverse(weight_order(weight.ndim)))
+
+
+def _depthwise(patches: Tensor, filters: Tensor, count: int) -> Tensor:
+    """With one channel a group there is no matrix to multiply: it is a sum over the taps, for vectors of channels."""
+    spaced = reshape(filters, (filters.shape[0], *(1,) * (1 + count), *filters.shape[1:-2], filters.shape[-1]))
+    return _summed_products(patches, spaced, tuple(range(2 + count, 2 + 2 * count)))
+
+
+def _summed_products(a: Tensor, b: Tensor, axes: Axes) -> Tensor:
+    """Σ a · b over `axes` in wide arithmetic, for operands that broadcast, with the groups moved last but one."""
+    order, shape = (*range(1, a.ndim - 1), 0, a.ndim - 1), (*a.shape[:-1], b.shape[-1])
+    a, b = [cast(permute(broadcast(each, shape), axes=order), each.dtype.arithmetic) for each in (a, b)]
+    return total(a * b, axes=tuple([axis - 1 for axis in axes]))
 
 
 def _grouped(x: Tensor, axis: int, groups: int) -> Tensor:
     return reshape(x, (*x.shape[:axis], groups, x.shape[axis] // groups, *x.shape[axis + 1 :]))
 
 
+def _groups_last(product: Tensor) -> Tensor:
+    return permute(product, axes=(1, 0, 2))
+
+
+def _channels_last(x: Tensor) -> Tensor:
+    return arranged(x, (0, *range(2, x.ndim), 1))
+
+
+def _channels_first(x: Tensor) -> Tensor:
+    return permute(x, axes=(0, x.ndim - 1, *range(1, x.ndim - 1)))
+
+
 def _patches(x: Tensor, sweeps: Sweeps, groups: int) -> Tensor:
-    """(batch, groups, channels / groups, *taps, *windows), as a view."""
-    paired = slide(_grouped(x, 1, groups), sweeps)
-    return permute(paired, axes=(0, 1, 2, *range(4, paired.ndim, 2), *range(3, paired.ndim, 2)))
+    """(groups, batch, *windows, *taps, channels / groups), as a view."""
+    paired = _grouped(slide(_channels_last(x), sweeps), 1, groups)
+    return permute(paired, axes=(1, 0, *range(3, paired.ndim, 2), *range(4, paired.ndim, 2), 2))
 
 
-def _biased(x: Tensor, bias: Tensor) -> Tensor:
-    return x + along(bias, 1, x.ndim)
+def _pixels(y: Tensor, groups: int) -> Tensor:
+    """(groups, batch · windows, features / groups)."""
+    pixels = permute(_channels_last(y), axes=(0, *range(2, y.ndim), 1))
+    return permute(reshape(pixels, (prod(pixels.shape[:-1]), groups, y.shape[1] // groups)), axes=(1, 0, 2))
+
+
+def _filters(weight: Tensor, groups: int) -> Tensor:
+    """(groups, *taps, channels / groups, features / groups)."""
+    grouped = _grouped(arranged(weight, weight_order(weight.ndim)), 0, groups)
+    return permute(grouped, axes=(0, *range(3, grouped.ndim), 2, 1))
 
 
 def _reversed(sweep: Sweep) -> Sweep:

@@ -15,6 +15,7 @@ from portanet.core.trace import forbid
 from portanet.core.transfer import download, literal, upload
 from portanet.dtypes import DType, DTypeLike, as_dtype, float32, float64, int64
 from portanet.errors import ArgumentError, DTypeError, EngineError, ExportError, ShapeError
+from portanet.layout import inverse
 from portanet.ops import primitives
 from portanet.ops.casting import astype
 from portanet.ops.joining import stack
@@ -114,7 +115,9 @@ def to_device(x: Tensor, device: DeviceLike, *, stream: None = None) -> Tensor:
     if target is source:
         return primitives.reshape(x, x.shape)
     forbid(f"moving a tensor from {source} to {target}", "move it before the call")
-    moved = upload(download(x), target)
+    order = primitives.order_of(x)
+    moved = upload(download(primitives.permute(x.detach(), axes=order)), target)
+    moved = primitives.permute(moved, axes=inverse(order))
     if needs_gradient([x]):
         moved._origin = Origin(Entry(lambda cotangents, saved, wanted: [to_device(cotangents[0], source)], [x._origin]))
     return moved

@@ -10,7 +10,7 @@ from portanet.core.dispatch import Op
 from portanet.core.tensor import Tensor
 from portanet.dtypes import bool_
 from portanet.errors import IndexingError, ShapeError
-from portanet.layout import Shape
+from portanet.layout import Shape, inverse
 from portanet.ops import writes
 from portanet.ops.creation import asarray
 from portanet.ops.gathering import checked, gather, in_range, put_at, take_checked, with_length
@@ -18,7 +18,7 @@ from portanet.ops.keys import Key, is_mask, parse_key
 from portanet.ops.logic import where
 from portanet.ops.operands import common_shape, on_device_of, result_dtype
 from portanet.ops.operation import operation
-from portanet.ops.primitives import along, broadcast, cast, copy, insert, inverse, permute, reshape, select
+from portanet.ops.primitives import along, broadcast, cast, copy, insert, order_of, permute, reshape, select
 from portanet.ops.reductions import smallest
 from portanet.ops.views import fitted
 
@@ -66,7 +66,7 @@ def _assigned(x: Tensor, value: Tensor, *indices: Tensor, key: Key) -> Tensor:
     updates = reshape(_stretched(value, key.shape), tuple(map(len, key.ranges)))
     if not is_whole:
         return insert(x, updates, ranges=key.ranges)
-    return updates if updates._value.layout.is_contiguous and indices else copy(updates)
+    return updates if updates._value.layout.is_contiguous and indices else copy(updates, order=order_of(x))
 
 
 def _put(view: Tensor, value: Tensor, indices: Sequence[Tensor], key: Key) -> Tensor:

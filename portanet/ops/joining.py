@@ -1,6 +1,7 @@
 """Ops that build a larger tensor out of copies."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any, Literal
 
@@ -12,7 +13,7 @@ from portanet.core.dispatch import Op, Primitive
 from portanet.core.tensor import Axes, Tensor
 from portanet.dtypes import DType
 from portanet.errors import ArgumentError, DTypeError, ShapeError
-from portanet.layout import Shape, contiguous
+from portanet.layout import Layout, Shape
 from portanet.ops.gathering import take_checked, with_length
 from portanet.ops.logic import where
 from portanet.ops.operands import as_axis, as_integers, as_shape, as_tensor, from_host, unify
@@ -22,20 +23,20 @@ from portanet.ops.views import expand_dims
 
 
 @Primitive
-def _joined(*pieces: Node, axis: int, cuts: tuple[int, ...]) -> Node:
+def _joined(*pieces: Node, axis: int, cuts: tuple[int, ...], order: tuple[int, ...] | None) -> Node:
     shape = with_length(pieces[0].shape, axis, cuts[-1])
-    whole = nodes.undefined(pieces[0].dtype, shape)
+    whole, order = nodes.undefined(pieces[0].dtype, shape), order or nodes.order_of(*pieces)
     for piece, ends in zip(pieces, pairwise(cuts), strict=True):
-        whole = nodes.insert(whole, piece, contiguous(shape).select(ranges_of(shape, axis, slice(*ends))))
+        whole = nodes.insert(whole, piece, partial(Layout.select, ranges=ranges_of(shape, axis, slice(*ends))), order)
     return whole if whole.layout.size else nodes.constant(0, whole.dtype, shape)
 
 
 _joined.derivative_of_each(lambda grad, position, axis, cuts: part(grad, axis, slice(*cuts[position : position + 2])))
 
 
-def join(pieces: Sequence[Tensor], axis: int) -> Tensor:
+def join(pieces: Sequence[Tensor], axis: int, order: tuple[int, ...] | None = None) -> Tensor:
     """`concat` for pieces that are known to fit."""
-    return _joined(*pieces, axis=axis, cuts=(0, *accumulate(piece.shape[axis] for piece in pieces)))
+    return _joined(*pieces, axis=axis, cuts=(0, *accumulate(piece.shape[axis] for piece in pieces)), order=order)
 
 
 def _pieces(name: str, arrays: Sequence[Tensor]) -> tuple[DType, Sequence[Tensor]]:

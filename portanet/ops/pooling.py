@@ -7,7 +7,7 @@ from math import inf, prod
 from portanet.core.dispatch import Op
 from portanet.core.tensor import Tensor
 from portanet.core.transfer import literal
-from portanet.dtypes import bool_, int32
+from portanet.dtypes import bool_, int8, int32
 from portanet.engines.device import Device
 from portanet.layout import Shape
 from portanet.ops.arithmetic import add, maximum, minimum
@@ -51,7 +51,7 @@ def _is_not_padding(sweeps: Sweeps, device: Device) -> Tensor:
 
 def _tap_numbers(shape: Shape, axes: tuple[int, ...], device: Device) -> Tensor:
     taps = tuple([length if axis in axes else 1 for axis, length in enumerate(shape)])
-    return cast(broadcast(reshape(positions(prod(taps), device), taps), shape), int32)
+    return broadcast(reshape(positions(prod(taps), device), taps), shape)
 
 
 @Op
@@ -64,20 +64,21 @@ def max_pool(x: Tensor, *, sweeps: Sweeps) -> Tensor:
 def _winners(x: Tensor, out: Tensor, *, sweeps: Sweeps) -> Tensor:
     """The number of the first tap in each window that holds its maximum."""
     windows, (shape, axes) = _padded_low(x, sweeps), _windowed(x.shape, sweeps)
-    winners = literal(prod(sweep.taps for sweep in sweeps), int32, x.device)
+    count = prod(sweep.taps for sweep in sweeps)
     is_real = broadcast(_is_not_padding(sweeps, x.device), shape)  # or padding would win a window of −∞
     if not _are_few(sweeps):
         has_won = is_extreme(windows, out, axes) & is_real
-        return smallest(where(has_won, _tap_numbers(shape, axes, x.device), winners), axes=axes)
+        return smallest(where(has_won, _tap_numbers(shape, axes, x.device), count), axes=axes)
+    winners = literal(count, int32, x.device)
     for number, (tap, real) in reversed(list(enumerate(zip(_taps(windows, axes), _taps(is_real, axes), strict=True)))):
         winners = where(((tap == out) | (tap != tap)) & real, number, winners)
-    return winners
+    return cast(winners, int8)
 
 
 @Op
 def _to_winners(grad: Tensor, winners: Tensor, *, sweeps: Sweeps) -> Tensor:
     shape, axes = _windowed(grad.shape, sweeps)
-    has_won = _tap_numbers(shape, axes, grad.device) == spread(winners, shape, axes)
+    has_won = spread(winners, shape, axes) == _tap_numbers(shape, axes, grad.device)
     return unslide(where(has_won, spread(grad, shape, axes), 0), sweeps)
 
 

@@ -12,11 +12,20 @@ from portanet.core.values import Traced
 from portanet.dtypes import DType, int64
 from portanet.engines.device import Device
 from portanet.engines.specs import Reduction
-from portanet.layout import Layout, Shape, contiguous
+from portanet.layout import Axes, Layout, Shape, inverse
 
 Ranges = tuple[range, ...]
 
 copy = Primitive(nodes.copy).derivatives(x=lambda grad: grad)
+
+
+def arranged(x: Tensor, order: Axes) -> Tensor:
+    """`x` with no gap, and its axes in `order` from the slowest in memory to the fastest."""
+    return x if x._live()._value.layout.permute(order).is_contiguous else copy(x, order=order)
+
+
+def order_of(x: Tensor) -> Axes:
+    return x._live()._value.layout.order
 
 
 @Primitive
@@ -59,10 +68,6 @@ def permute(layout: Layout, *, axes: tuple[int, ...]) -> Layout:
 
 
 permute.derivatives(x=lambda grad, axes: permute(grad, axes=inverse(axes)))
-
-
-def inverse(axes: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(sorted(range(len(axes)), key=axes.__getitem__))
 
 
 @View
@@ -117,12 +122,14 @@ def part(x: Tensor, axis: int, cut: slice) -> Tensor:
 
 
 @Primitive
-def insert(target: Node, updates: Node, *, ranges: Ranges) -> Node:
+def insert(target: Node, updates: Node, *, ranges: Ranges, order: Axes | None = None) -> Node:
     """`target`, with `updates` where `select` would read."""
-    return nodes.insert(target, updates, contiguous(target.shape).select(ranges))
+    return nodes.insert(target, updates, lambda whole: whole.select(ranges), order or nodes.order_of(target, updates))
 
 
-select.derivatives(x=lambda grad, like, ranges: insert(zero(grad, like.layout.shape), grad, ranges=ranges))
+select.derivatives(
+    x=lambda grad, like, ranges: insert(zero(grad, like.layout.shape), grad, ranges=ranges, order=like.layout.order)
+)
 insert.derivatives(
     target=lambda grad, ranges: insert(grad, zero(grad, tuple(map(len, ranges))), ranges=ranges),
     updates=lambda grad, ranges: select(grad, ranges=ranges),

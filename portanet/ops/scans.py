@@ -8,13 +8,14 @@ from portanet.core.tensor import Axes, Operand, Tensor
 from portanet.core.transfer import literal, step_number
 from portanet.dtypes import DType, DTypeLike, bool_
 from portanet.errors import ArgumentError, ShapeError
+from portanet.layout import inverse
 from portanet.ops.arithmetic import add, maximum, multiply
 from portanet.ops.gathering import gather, with_length
 from portanet.ops.joining import concat, join
 from portanet.ops.logic import where
 from portanet.ops.operands import as_axis, as_integer, as_tensor, unify
 from portanet.ops.operation import operation
-from portanet.ops.primitives import broadcast, cast, inverse, part, permute, positions_along, reducer, reshape, spread
+from portanet.ops.primitives import broadcast, cast, part, permute, positions_along, reducer, reshape, spread
 from portanet.ops.reductions import reduction, total_dtype
 from portanet.ops.views import flip
 

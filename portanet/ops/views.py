@@ -1,7 +1,6 @@
 """Ops that rearrange a tensor. They copy nothing, but for a reshape that no strides can describe."""
 
 from collections.abc import Sequence
-from itertools import pairwise
 from math import prod
 
 from portanet.core.tensor import Axes, Tensor
@@ -15,7 +14,6 @@ from portanet.ops.operands import (
     as_shape,
     as_tensor,
     common_shape,
-    is_several,
 )
 from portanet.ops.operation import operation
 
@@ -151,28 +149,6 @@ def broadcast_arrays(*arrays: Tensor) -> tuple[Tensor, ...]:
     tensors = [as_tensor("broadcast_arrays", each) for each in arrays]
     shape = common_shape("broadcast_arrays", *[each.shape for each in tensors])
     return tuple([broadcast_to(each, shape) for each in tensors])
-
-
-@operation()
-def unstack(x: Tensor, /, *, axis: int = 0) -> tuple[Tensor, ...]:
-    """The slices of `x` along `axis`, each without that axis."""
-    x = as_tensor("unstack", x)
-    axis = as_axis("unstack", axis, x.ndim)
-    return tuple([squeeze(primitives.part(x, axis, slice(at, at + 1)), axis) for at in range(x.shape[axis])])
-
-
-@operation()
-def split(x: Tensor, sections_or_indices: int | Sequence[int], /, axis: int = 0) -> tuple[Tensor, ...]:
-    """`x` cut along `axis` into that many equal pieces, or before each of those indices, as NumPy's `split`."""
-    x = as_tensor("split", x)
-    axis = as_axis("split", axis, x.ndim)
-    cuts, length = as_integers("split", "a count or an index", sections_or_indices), x.shape[axis]
-    if not is_several(sections_or_indices):
-        (count,) = cuts
-        if count <= 0 or length % count:
-            raise ShapeError(f"split: {length} elements do not make {count} equal pieces; list the indices to cut at")
-        cuts = tuple([piece * length // count for piece in range(1, count)])
-    return tuple([primitives.part(x, axis, slice(*ends)) for ends in pairwise((0, *cuts, length))])
 
 
 @operation()

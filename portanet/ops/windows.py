@@ -76,9 +76,14 @@ _unfold = View(_windows)
 @Primitive
 def _lay(target: Node, windows: Node, *, axis: int, sweep: Sweep, first: int) -> Node:
     """`target` with the taps from number `first` on in their places, which must not overlap."""
-    place = _windows(contiguous(target.shape), axis=axis, sweep=sweep)
-    taps = ranges_of(place.shape, axis + 1, slice(first, first + windows.shape[axis + 1]))
-    return nodes.insert(target, windows, place.select(taps))
+    taps = slice(first, first + windows.shape[axis + 1])
+
+    def locate(whole: Layout) -> Layout:
+        place = _windows(whole, axis=axis, sweep=sweep)
+        return place.select(ranges_of(place.shape, axis + 1, taps))
+
+    order = tuple([each - (each > axis) for each in windows.layout.order if each != axis + 1])
+    return nodes.insert(target, windows, locate, order)
 
 
 @Op

@@ -8,15 +8,14 @@ from portanet.core.autodiff import no_grad
 from portanet.core.dispatch import Op
 from portanet.core.scope import scope
 from portanet.core.tensor import Tensor
-from portanet.core.transfer import followed
+from portanet.core.transfer import followed, literal
 from portanet.dtypes import DType, float16
 from portanet.engines.device import Device
 from portanet.errors import DTypeError
-from portanet.ops.creation import full
 from portanet.ops.faults import no_fault
 from portanet.ops.gradients import optimizer_dtype
 from portanet.ops.logic import where
-from portanet.ops.primitives import cast
+from portanet.ops.primitives import cast, copy, order_of
 from portanet.optim.dither import dithered
 from portanet.optim.groups import ParameterGroup
 from portanet.optim.optimizer import Optimizer, state_dtype
@@ -91,7 +90,8 @@ class BuiltInOptimizer(Optimizer, ABC):
             if name not in state:
                 # A velocity that has no count is past its first step.
                 shape, start = ((), float("momentum_buffer" in state)) if name == "step" else (param.shape, 0)
-                state[name] = full(shape, start, dtype=state_dtype(name, param), device=device)
+                filled = literal(start, state_dtype(name, param), device, shape)
+                state[name] = copy(filled, order=order_of(param) if shape else None)
             elif state[name].device is not device:
                 state[name] = state[name].to_device(device)
         tensor: Tensor = state[name]

@@ -12,6 +12,7 @@ from portanet.errors import ArgumentError, DTypeError
 from portanet.nn.watched import Watched
 from portanet.ops.creation import asarray
 from portanet.ops.gradients import optimizer_dtype
+from portanet.ops.primitives import arranged, order_of
 from portanet.optim.groups import ParameterGroup
 
 Parameters = Iterable[Tensor] | Iterable[Mapping[str, Any]]
@@ -155,6 +156,7 @@ def _restored(name: str, value: Any, param: Tensor) -> Any:
     if not hasattr(value, "__array__") and name != "step":
         return value
     tensor = asarray(value, dtype=state_dtype(name, param), device=param.device).detach()
+    tensor = arranged(tensor, order_of(param)) if tensor.shape == param.shape else tensor
     if tensor.shape not in ((), param.shape):
         raise ArgumentError(
             f"load_state_dict: the saved {name} has shape {tensor.shape} and its parameter {param.shape}; "

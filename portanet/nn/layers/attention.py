@@ -22,7 +22,7 @@ from portanet.ops.joining import concat, pad
 from portanet.ops.logic import where
 from portanet.ops.operands import as_integer, as_tensor, on_device_of, result_dtype
 from portanet.ops.primitives import positions
-from portanet.ops.unstacking import unstack_jointly
+from portanet.ops.splitting import unstack
 from portanet.ops.views import broadcast_to, moveaxis
 
 __all__ = ["MultiheadAttention"]
@@ -158,7 +158,7 @@ class MultiheadAttention(Module):
 
 
 def _thirds(x: Tensor, axis: int) -> tuple[Tensor, ...]:
-    return unstack_jointly(x.reshape(*x.shape[:axis], 3, x.shape[axis] // 3, *x.shape[axis + 1 :]), axis)
+    return unstack(x.reshape(*x.shape[:axis], 3, x.shape[axis] // 3, *x.shape[axis + 1 :]), axis=axis)
 
 
 def _masks(q: Tensor, keys: int, attn_mask: Tensor | None, key_padding_mask: Tensor | None) -> list[Tensor]:

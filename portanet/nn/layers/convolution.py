@@ -12,8 +12,10 @@ from portanet.nn import init
 from portanet.nn.functional.convolution import margins
 from portanet.nn.functional.geometry import Sizes, per_axis
 from portanet.nn.module import Module
+from portanet.ops.convolution import weight_order
 from portanet.ops.creation import zeros
 from portanet.ops.joining import pad
+from portanet.ops.primitives import arranged
 
 __all__ = ["Conv1d", "Conv2d", "ConvTranspose1d", "ConvTranspose2d"]
 
@@ -51,7 +53,8 @@ class _Filters(Module):
         self.kernel_size = self._per_axis("kernel_size", kernel_size)
         self.stride, self.dilation = self._per_axis("stride", stride), self._per_axis("dilation", dilation)
         whole, shared = (in_channels, out_channels) if self._is_transposed else (out_channels, in_channels)
-        self.weight = Parameter(zeros((whole, shared // groups, *self.kernel_size), device=device))
+        weight = zeros((whole, shared // groups, *self.kernel_size), device=device)
+        self.weight = Parameter(arranged(weight, weight_order(weight.ndim)))
         self.bias = Parameter(zeros(out_channels, device=device)) if bias else None
         self.reset_parameters()
 

@@ -21,7 +21,7 @@ from portanet.ops.joining import concat, stack
 from portanet.ops.operands import as_integer, as_tensor, on_device_of, require
 from portanet.ops.pointwise import FLOATS
 from portanet.ops.primitives import cast
-from portanet.ops.unstacking import unstack_jointly
+from portanet.ops.splitting import unstack
 from portanet.ops.views import expand_dims, squeeze
 
 __all__: list[str] = ["GRU", "LSTM", "GRUCell", "LSTMCell"]
@@ -108,7 +108,7 @@ class _Recurrent(Module):
         ]
         projected, *state = [cast(each, dtype) for each in (projected, *state)]
         order, outputs = -1 if backward else 1, []
-        for step in [projected] if time_axis is None else unstack_jointly(projected, time_axis)[::order]:
+        for step in [projected] if time_axis is None else unstack(projected, axis=time_axis)[::order]:
             if self._IS_LSTM:
                 h, c, _ = lstm_step(step, weight_hh, *state)
                 state = [h if weight_hr is None else lstm_projection(h, weight_hr)[0], c]
@@ -198,7 +198,7 @@ class _Stack(_Recurrent):
         return [squeeze(each, 1) for each in self._layers(x, state, time_axis)]
 
     def _layers(self, x: Tensor, state: list[Tensor], time_axis: int) -> list[Tensor]:
-        starts = zip(*[unstack_jointly(each, 0) for each in state], strict=True)
+        starts = zip(*[unstack(each, axis=0) for each in state], strict=True)
         ends = []
         for layer in range(self.num_layers):
             x = F.dropout(x, self.dropout, self.training) if layer else x
