@@ -113,3 +113,7 @@ def coalesce(shape: Shape, operands: Iterable[Strides]) -> tuple[Shape, list[Str
 def reach(shape: Shape, strides: Strides) -> int:
     """How far from the first element the farthest one lies."""
     return sum(abs(stride) * (length - 1) for length, stride in zip(shape, strides, strict=True))
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple

@@ -175,7 +175,14 @@ def products(rows=35, depth=19, columns=18):
 
 @exercise
 def deep_products():
-    compare(lambda a, b, c: [a @ b, c.T @ a.T], *whole_numbers((3, 263), (263, 5), (263, 9)))
+    compare(lambda a, b, c: [a @ b, c.T @ a.T, a[0] @ c, a @ b[:, 0]], *whole_numbers((3, 263), (263, 5), (263, 9)))
+
+
+@exercise
+def split_products():
+    compare(
+        lambda a, b: [a @ b + 1, b.T.astype(pn.float16) @ a.T.astype(pn.float16)], *whole_numbers((2, 601), (601, 3))
+    )
 
 
 @exercise
@@ -190,6 +197,28 @@ def reductions():
     x, long, holed = whole_numbers((37, 3, 43), (2101, 2), (19, 35))
     holed[range(18), range(0, 35, 2)] = np.nan
     compare(every_way, x, long, holed)
+
+
+@exercise
+def rows():
+    def spread(x, axis):
+        """Sums of sums, with results for each row and for each point."""
+        lifted = x - x.min(axis, keepdims=True)
+        total = (lifted * lifted).sum(axis, keepdims=True)
+        return [total + 1, pn.where(lifted > 1, total, x)]
+
+    def every_way(x, long):
+        siblings = [(x + 1).sum((0, 1)), (x * x).max((0, 1))]
+        return [
+            *spread(x, 2),
+            *spread(x * 2, 0),
+            *spread(x[:, 0, :5], 1),
+            *spread(long, 0),
+            *spread(long.T * 2, None),
+            *siblings,
+        ]
+
+    compare(every_way, *whole_numbers((37, 2, 19), (701, 2)))
 
 
 @exercise
@@ -235,6 +264,9 @@ def attention():
     query, key, value, bias = (each / 4 for each in whole_numbers((2, 19, 4), (2, 17, 4), (2, 17, 6), (5, 17)))
     mask = (bias >= 0) & (np.arange(5) != 3)[:, None]  # one query sees no key
     compare(every_way, query, key, value, mask, ulps=32, atol=32 * EPSILON)
+    # Enough rows for two vectors, and as many columns as lanes, which a CPU transposes.
+    (rows,) = whole_numbers((33, 16))
+    compare(lambda x: with_gradients(lambda x: attend(x, x[:3], x[:3]), x), rows / 4, ulps=32, atol=32 * EPSILON)
     compare(halves, np.tile(query[0, :5], 4), np.tile(key[0], 4), bias, ulps=1, atol=32 * EPSILON)
 
 

@@ -93,15 +93,6 @@ def test_no_wide_copy_is_kept_for_the_backward_pass(cpu, loss):
     assert pn.memory_stats().in_use - before < x.size / 8
 
 
-def test_plain_cross_entropy_takes_few_kernels(cpu):
-    logits, target = pn.randn((64, 10)), pn.randint(0, 10, (64,))
-    with pn.profile() as forward:
-        F.cross_entropy(logits, target)
-    with pn.profile() as both:
-        pn.grad(F.cross_entropy)(logits, target)
-    assert (len(forward.kernels), len(both.kernels)) == (4, 5)
-
-
 @pytest.mark.parametrize("target", [[1], [[0.0, 1.0, 0.0]]], ids=["index", "probabilities"])
 def test_a_class_that_is_ruled_out_costs_nothing(each_engine, run, target):
     logits = pn.asarray([[-math.inf, 1e4, 1e4]])

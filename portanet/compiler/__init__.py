@@ -8,6 +8,7 @@ from portanet.compiler.memory import Plan, heirs_of, plan_memory
 from portanet.compiler.nodes import Kind, Node, in_memory
 from portanet.compiler.order import order
 from portanet.compiler.simplify import simplify
+from portanet.engines.interface import DeviceInfo
 
 __all__: list[str] = []
 
@@ -20,7 +21,7 @@ def compile_graph(
     *,
     donors: Mapping[int, int],
     specialize: bool,
-    max_operands: int,
+    device: DeviceInfo,
 ) -> Plan:
     """Plan the work that `outputs` and `effects` need.
 
@@ -29,7 +30,7 @@ def compile_graph(
     nodes, roots = simplify([*map(in_memory, outputs), *effects])
     outputs = roots[: len(outputs)]
     heirs = heirs_of(inputs, outputs, donors)
-    groups = order(fuse(nodes, outputs, max_operands, constants_are_operands=not specialize), heirs)
+    groups = order(fuse(nodes, outputs, device, constants_are_operands=not specialize), heirs)
     tasks = [task for group in groups for task in lower(group, specialize=specialize)]
     return plan_memory(
         tasks, inputs, scalars, outputs, donors, may_fault=any(node.kind is Kind.CHECK for node in nodes)

@@ -6,6 +6,9 @@ from math import prod
 
 from portanet.compiler.groups import Group, Read, Stage
 from portanet.compiler.nodes import POINTWISE, Kind, Node
+from portanet.compiler.rows import RowGroup, frame_of, joined
+from portanet.engines.interface import DeviceInfo
+from portanet.engines.optional_specs import RowSpec
 from portanet.layout import Layout
 
 _MOST_NODES = 512  # compile time grows faster than a kernel's length
@@ -13,10 +16,10 @@ _TINY = 1024  # a map of fewer points costs less than its launch
 
 
 def fuse(
-    nodes: Sequence[Node], outputs: Sequence[Node], max_operands: int, *, constants_are_operands: bool
+    nodes: Sequence[Node], outputs: Sequence[Node], device: DeviceInfo, *, constants_are_operands: bool
 ) -> list[Group]:
     """Groups in an order that can run, each knowing which of its nodes to store."""
-    fuser = _Fuser(outputs, max_operands, constants_are_operands)
+    fuser = _Fuser(outputs, device, constants_are_operands)
     groups = fuser.hoist(fuser.sink(nodes))
     stored = {node.base for node in outputs}
     for group in groups:
@@ -31,12 +34,14 @@ def fuse(
 
 
 class _Fuser:
-    def __init__(self, outputs: Sequence[Node], max_operands: int, constants_are_operands: bool) -> None:
+    def __init__(self, outputs: Sequence[Node], device: DeviceInfo, constants_are_operands: bool) -> None:
         self._outputs = {node.base for node in outputs}
-        self._max_operands = max_operands
+        self._max_operands = device.max_operands
+        self._has_rows = RowSpec in device.optional_families
         self._free_kinds = {Kind.INDEX} if constants_are_operands else {Kind.INDEX, Kind.CONSTANT}
         self.group_of: dict[Node, Group] = {}
         self.stage_of: dict[Node, Stage | None] = {}
+        self._read: set[Group] = set()  # by the groups that `hoist` has passed
 
     def sink(self, nodes: Sequence[Node]) -> list[Group]:
         """From last to first, put each node in the earliest group that reads it. Later readers find it stored.
@@ -68,22 +73,32 @@ class _Fuser:
     def hoist(self, groups: list[Group]) -> list[Group]:
         """From first to last, merge a map into an earlier loop over as many points, once its inputs are ready there.
 
-        This joins siblings, such as an optimizer's new weights and new moments, and gathers tiny maps.
+        This joins siblings, such as an optimizer's new weights and new moments, and gathers tiny maps. If the engine
+        has row kernels, maps and reductions also join the reductions that they follow or share an operand with.
         """
-        kept: list[Group] = []
         latest_loop: dict[int, Group] = {}
+        latest_reduction: dict[Node, Group] = {}
         for group in groups:
             size = prod(group.body.shape) if group.body else 0
-            if group.anchor is None:
-                needs = [(source, read) for read in group.reads() if (source := self._source(read, group))]
-                hosts = [max((source for source, _ in needs), key=lambda source: source.position)] if needs else []
-                if (sibling := latest_loop.get(size)) and (size <= _TINY or sibling.operands & _buffers(group)):
-                    hosts.append(sibling)
-                if any(self._merge(group, host, needs) for host in hosts):
-                    continue
-            kept.append(group)
-            latest_loop[size] = group
-        return kept
+            needs = [(source, read) for read in group.reads() if (source := self._source(read, group))]
+            latest = sorted({source for source, _ in needs}, key=lambda source: source.position)[-1:]
+            if not any(self._merge(group, host, needs) for host in latest):
+                others = [latest_reduction[each.base] for each in _buffers(group) if each.base in latest_reduction]
+                hosts = [*latest, *sorted(map(self._now, others), key=lambda host: -host.position)]
+                if not any(self._merge_rows(group, host, needs) for host in hosts if self._has_rows):
+                    sibling = self._now(latest_loop.get(size, group))
+                    is_kin = sibling is not group and (size <= _TINY or sibling.operands & _buffers(group))
+                    if not (is_kin and self._merge(group, sibling, needs)):
+                        latest_loop[size] = group
+            merged = self._now(group)
+            self._read.update(self._now(source) for source, _ in needs if self._now(source) is not merged)
+            if frame_of(merged):
+                latest_reduction |= {each.base: merged for each in _buffers(group) if each.layout.size > _TINY}
+        return sorted(set(self.group_of.values()), key=lambda group: group.position)
+
+    def _now(self, group: Group) -> Group:
+        """The group that this one has become part of."""
+        return self.group_of[next(group.nodes())]
 
     def _open(self, node: Node, groups: list[Group]) -> tuple[Group, Stage | None]:
         has_body = node.kind in POINTWISE or node.kind in (Kind.REDUCE, Kind.MATMUL)
@@ -116,8 +131,9 @@ class _Fuser:
         return group, stage
 
     def _merge(self, group: Group, host: Group, needs: list[tuple[Group, Read]]) -> bool:
-        assert group.body is not None
-        if host.body is None or len(host.body.nodes) + len(group.body.nodes) > _MOST_NODES:
+        if group.anchor or group.body is None or host.body is None or isinstance(host, RowGroup):
+            return False
+        if len(host.body.nodes) + len(group.body.nodes) > _MOST_NODES:
             return False
         if group.site.phase > host.site.phase and prod(group.body.shape) > _TINY:
             return False  # what a backward pass computes again would be held from the forward pass on
@@ -133,6 +149,20 @@ class _Fuser:
         host.body.strided |= group.body.strided
         for node in group.body.nodes:
             self.group_of[node], self.stage_of[node] = host, host.body
+        return True
+
+    def _merge_rows(self, group: Group, host: Group, needs: list[tuple[Group, Read]]) -> bool:
+        """They run where the host did if the group's inputs are ready by then, or later if nothing waits for it."""
+        is_ready = all(source.position <= host.position for source, _ in needs)
+        if group.site.phase != host.site.phase or not (is_ready or host not in self._read):
+            return False
+        rows = joined(host, group, host.position if is_ready else group.position)
+        if rows is None or len(nodes := list(rows.nodes())) > _MOST_NODES or len(rows.operands) >= self._max_operands:
+            return False
+        if host in self._read:
+            self._read.add(rows)
+        self.group_of |= dict.fromkeys(nodes, rows)
+        self.stage_of |= dict.fromkeys(nodes, rows.body)
         return True
 
     def _source(self, read: Read, reader: Group) -> Group | None:

@@ -62,6 +62,11 @@ class Group:
     def site(self) -> Site:
         return (self.anchor or next(self.nodes())).site
 
+    @property
+    def time(self) -> int:
+        """When its work was asked for."""
+        return self.anchor.serial if self.anchor else self.position
+
     def nodes(self) -> Iterator[Node]:
         for stage in filter(None, (self.body, self.feed)):
             yield from stage.nodes

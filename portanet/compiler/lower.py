@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -9,12 +10,14 @@ from numpy.typing import NDArray
 
 from portanet.compiler.groups import Group, Stage
 from portanet.compiler.nodes import FAULT_WORD, Kind, Node, Site
+from portanet.compiler.rows import Frame, RowGroup
 from portanet.dtypes import DType, int64
-from portanet.engines.optional_specs import ContractionSpec
+from portanet.engines.optional_specs import ContractionSpec, RowSpec
 from portanet.engines.scalar import (
     Accumulator,
     Apply,
     Check,
+    Combine,
     Constant,
     Index,
     Instruction,
@@ -25,7 +28,7 @@ from portanet.engines.scalar import (
     Store,
 )
 from portanet.engines.specs import GatherSpec, KernelSpec, MapSpec, MatmulSpec, ReduceSpec, ScatterSpec
-from portanet.layout import Layout, Shape, Strides, coalesce, contiguous
+from portanet.layout import Axes, Layout, Shape, Strides, coalesce, contiguous
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,11 @@ def lower(group: Group, *, specialize: bool) -> list[Task]:
     if anchor is not None and group.body is None:
         return _lower_alone(anchor, group.feed, kernel)
     assert group.body is not None
-    body = kernel.program(group.body, anchor, stores=[(node, node, node.layout) for node in group.stores])
+    stores = [(node, node, node.layout) for node in group.stores]
+    if isinstance(group, RowGroup):
+        program = kernel.program(group.body, stores=stores, frame=group.frame)
+        return [kernel.task(_row_spec(program, group.frame.axes), group.stores, overwritable=group.overwritable())]
+    body = kernel.program(group.body, anchor, stores=stores)
     spec: KernelSpec
     if anchor is None:
         spec = _map_spec(body)
@@ -137,17 +144,19 @@ class _Kernel:
         *,
         stores: Sequence[tuple[Node, Node, Layout]] = (),
         result: Node | None = None,
+        frame: Frame | None = None,
     ) -> ScalarProgram:
         """The stage's program. Each of `stores` is a value, the buffer that takes it, and where in that buffer."""
         steps: list[Instruction] = []
         registers: dict[Node, int] = {}
+        made_here = {anchor, *stage.nodes}
 
         def emit(instruction: Instruction) -> int:
             steps.append(instruction)
             return len(steps) - 1
 
         def in_loop(layout: Layout) -> Layout:
-            reshaped = layout.reshape(stage.shape)
+            reshaped = frame.address(layout) if frame else layout.reshape(stage.shape)
             assert reshaped is not None, "fusion admits only what the loop can address"
             return reshaped
 
@@ -157,8 +166,10 @@ class _Kernel:
 
         def read(node: Node) -> int:
             base, dtype = node.base, node.dtype.arithmetic
-            if node in registers or (base in registers and base.is_computed and node.is_whole):
-                return registers[node if node in registers else base]
+            if base in made_here or (base in registers and node.is_whole and base.is_whole):
+                return registers[base]
+            if node in registers:
+                return registers[node]
             if base.kind is Kind.CONSTANT:
                 registers[node] = number(np.frombuffer(base.detail, dtype.numpy)[0], dtype)
             elif base.kind is Kind.STEP:
@@ -187,6 +198,8 @@ class _Kernel:
             args = tuple(map(read, node.inputs))
             if node.kind is Kind.CHECK:
                 define(node, emit(Check(args[0], args[1], args[2], self._fault_slot())))
+            elif node.kind is Kind.REDUCE:
+                define(node, emit(Combine(node.detail[0], node.dtype.arithmetic, args[0])))
             elif node.detail == "copy":
                 define(node, args[0])
             else:
@@ -221,19 +234,30 @@ def _map_spec(program: ScalarProgram) -> MapSpec:
     return MapSpec(program.over(*coalesce(program.shape, program.strides())))
 
 
+def _row_spec(program: ScalarProgram, axes: Axes) -> RowSpec:
+    kept, reduced, strides = _reduced_last(program.shape, axes, list(program.strides()))
+    return RowSpec(program.over(kept + reduced, strides), len(kept))
+
+
 def _reduce_spec(node: Node, terms: ScalarProgram, epilogue: ScalarProgram) -> ReduceSpec:
-    """Move the reduced axes last, and merge what can be merged on either side of that line."""
     reduction, axes = node.detail
-    kept_axes = [axis for axis in range(len(terms.shape)) if axis not in axes]
     reads = list(terms.strides())
+    kept, reduced, strides = _reduced_last(terms.shape, axes, reads, list(epilogue.strides()))
+    return ReduceSpec(reduction, terms.over(kept + reduced, strides), epilogue.over(kept, strides[len(reads) :]))
+
+
+def _reduced_last(
+    shape: Shape, axes: Axes, operands: Sequence[Strides], of_results: Sequence[Strides] = ()
+) -> tuple[Shape, Shape, list[Strides]]:
+    """Move the reduced axes last, and merge what can be merged on either side of that line."""
+    others = [axis for axis in range(len(shape)) if axis not in axes]
 
     def along(chosen: Sequence[int], strides: Strides) -> Strides:
         return tuple(strides[axis] for axis in chosen)
 
-    kept, outer = coalesce(epilogue.shape, [*(along(kept_axes, strides) for strides in reads), *epilogue.strides()])
-    reduced, inner = coalesce(along(axes, terms.shape), [along(axes, strides) for strides in reads])
-    joined = [first + second for first, second in zip(outer, inner, strict=False)]
-    return ReduceSpec(reduction, terms.over(kept + reduced, joined), epilogue.over(kept, outer[len(reads) :]))
+    kept, outer = coalesce(along(others, shape), [*(along(others, strides) for strides in operands), *of_results])
+    reduced, inner = coalesce(along(axes, shape), [along(axes, strides) for strides in operands])
+    return kept, reduced, [first + second for first, second in zip_longest(outer, inner, fillvalue=())]
 
 
 def _product_spec(a: Operand, b: Operand, nests: Sequence[Shape], epilogue: ScalarProgram) -> KernelSpec:

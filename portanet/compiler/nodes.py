@@ -16,7 +16,8 @@ from numpy.typing import NDArray
 
 from portanet.dtypes import DType, bool_, int32, int64
 from portanet.engines.faults import Fault
-from portanet.engines.specs import KernelSpec, Reduction, identity
+from portanet.engines.scalar import Reduction
+from portanet.engines.specs import KernelSpec, identity
 from portanet.layout import Axes, Layout, Shape, contiguous, dense, inverse
 
 

@@ -24,7 +24,7 @@ def order(groups: Sequence[Group], heirs: Mapping[Node, Node]) -> list[Group]:
             readers[source].append(group)
 
     ordered: dict[Group, None] = {}
-    for wanted in sorted(groups, key=lambda group: group.anchor.serial if group.anchor else group.position):
+    for wanted in sorted(groups, key=lambda group: group.time):
         path = [(wanted, iter(needs[wanted]))]
         while path:
             group, remaining = path[-1]

@@ -16,7 +16,7 @@ from portanet.core.values import Stored
 from portanet.dtypes import DType
 from portanet.engines.device import Device
 from portanet.engines.specs import KernelSpec
-from portanet.layout import Layout, contiguous
+from portanet.layout import Axes, Layout, contiguous
 
 
 class Program:
@@ -40,7 +40,7 @@ class Program:
             for position in plan.overwritten:
                 # The plan takes an overwritten buffer for its own, and its own start at offset zero.
                 if inputs[position].storage.holders > 1 or inputs[position].layout.offset:
-                    inputs[position] = dense_copy(inputs[position])
+                    inputs[position] = dense_copy(inputs[position], inputs[position].layout.order)
         unassigned = plan.buffer_count - len(inputs)
         storages: list[Any] = [value.storage for value in inputs] + [None] * unassigned
         offsets = [value.layout.offset for value in inputs] + [0] * unassigned
@@ -89,17 +89,18 @@ class Program:
         self.device.write(storages[result], step.action.function(*arrays))
 
 
-def dense_copy(value: Stored) -> Stored:
-    """The same elements, contiguous, in a storage of their own."""
-    program = _copier(value.dtype, Layout(value.layout.shape, value.layout.strides), value.device)
+def dense_copy(value: Stored, order: Axes | None = None) -> Stored:
+    """The same elements in a storage of their own, in row-major order unless another is given."""
+    program = _copier(value.dtype, Layout(value.layout.shape, value.layout.strides), order, value.device)
     return program.run([value], [])[0]
 
 
 @lru_cache(maxsize=256)
-def _copier(dtype: DType, layout: Layout, device: Device) -> Program:
+def _copier(dtype: DType, layout: Layout, order: Axes | None, device: Device) -> Program:
     source = nodes.given(dtype, layout)
-    limit = device.info.max_operands
-    plan = compile_graph([source], [], [nodes.copy(source)], [], donors={}, specialize=False, max_operands=limit)
+    plan = compile_graph(
+        [source], [], [nodes.copy(source, order=order)], [], donors={}, specialize=False, device=device.info
+    )
     return Program(plan, device)
 
 

@@ -142,9 +142,8 @@ class Trace:
         if device is None:
             return None
         roots = [self.node(value) for value in outputs]
-        limit = device.info.max_operands
         plan = compile_graph(
-            self.inputs, self.scalars, roots, self.effects, donors=donors, specialize=specialize, max_operands=limit
+            self.inputs, self.scalars, roots, self.effects, donors=donors, specialize=specialize, device=device.info
         )
         return Program(plan, device)
 

@@ -15,6 +15,7 @@ from portanet.engines.optional_specs import (
     AttentionSpec,
     CholeskySpec,
     ContractionSpec,
+    RowSpec,
     TriangularSolveSpec,
 )
 from portanet.engines.registry import DeviceReport, available, register, survey
@@ -23,6 +24,7 @@ from portanet.engines.scalar import (
     Accumulator,
     Apply,
     Check,
+    Combine,
     Constant,
     Index,
     Instruction,
@@ -36,11 +38,11 @@ from portanet.engines.specs import GatherSpec, KernelSpec, MapSpec, MatmulSpec, 
 
 __all__ = [
     "INTERFACE_VERSION", "PRIMITIVES", "Accumulator", "Apply", "Attention", "AttentionGradientSpec", "AttentionSpec",
-    "Buffer", "Check", "CholeskySpec", "ComputeEngine", "Constant", "ContractionSpec", "Device", "DeviceInfo",
-    "DeviceReport", "DiskCache", "EngineFactory", "Evaluator", "GatherSpec", "Index", "Instruction", "Kernel",
-    "KernelSpec", "Load", "MapSpec", "MatmulSpec", "Operand", "ReduceSpec", "Region", "Scalar", "ScalarProgram",
-    "ScatterSpec", "Store", "TriangularSolveSpec", "available", "hookimpl", "host_view",
-    "register", "survey", "with_epilogue",
+    "Buffer", "Check", "CholeskySpec", "Combine", "ComputeEngine", "Constant", "ContractionSpec", "Device",
+    "DeviceInfo", "DeviceReport", "DiskCache", "EngineFactory", "Evaluator", "GatherSpec", "Index", "Instruction",
+    "Kernel", "KernelSpec", "Load", "MapSpec", "MatmulSpec", "Operand", "ReduceSpec", "Region", "RowSpec", "Scalar",
+    "ScalarProgram", "ScatterSpec", "Store", "TriangularSolveSpec", "available", "hookimpl", "host_view", "register",
+    "survey", "with_epilogue",
 ]  # fmt: skip
 
 

@@ -21,6 +21,7 @@ from portanet.engines.scalar import (
     Scalar,
     ScalarProgram,
     Store,
+    sources,
 )
 from portanet.layout import Shape
 
@@ -53,7 +54,7 @@ class Evaluator:
     def __init__(self, program: ScalarProgram) -> None:
         self._shape = program.shape
         self._instructions = program.instructions
-        last_use = {source: at for at, step in enumerate(program.instructions) for source in _sources(step)}
+        last_use = {source: at for at, step in enumerate(program.instructions) for source in sources(step)}
         self._dying: list[list[int]] = [[] for _ in program.instructions]
         for register, at in last_use.items():
             self._dying[at].append(register)
@@ -115,17 +116,6 @@ class Evaluator:
                 if not valid.all() and not fault[0]:
                     fault[:] = registers[code], values[~valid][0]
                 return np.where(valid, values, 0)
-
-
-def _sources(instruction: Instruction) -> tuple[int, ...]:
-    match instruction:
-        case Apply(args=args):
-            return args
-        case Store(source=source):
-            return (source,)
-        case Check(holds, value, code):
-            return holds, value, code
-    return ()
 
 
 def _cast(values: Array, dtype: DType) -> Array:

@@ -10,6 +10,21 @@ from portanet.layout import Shape
 
 
 @dataclass(frozen=True, slots=True)
+class RowSpec(KernelSpec):
+    """Run a program that may `Combine` registers along rows: a softmax, a norm, or several sums of one array.
+
+    The first `row_axes` axes of the program's shape number the rows, and the others run along each. Every `Combine` has
+    the same dtype. A store with no stride along the rows writes once for each row.
+
+    An output may share its region with an input that is read only at the same point, or, if no store runs along the
+    rows, only in the same row.
+    """
+
+    program: ScalarProgram
+    row_axes: int
+
+
+@dataclass(frozen=True, slots=True)
 class ContractionSpec(KernelSpec):
     """A matrix product whose rows, depth and columns each run over several axes, in row-major order.
 

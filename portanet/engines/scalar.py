@@ -5,14 +5,17 @@ A program is a list of instructions. Each defines one register, numbered by its 
 them, meaning "round to this precision and stay in `float32`".
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self, TypeAlias
+from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
 
 from portanet.dtypes import DType, int64, integer_type
 from portanet.layout import Shape, Strides
+
+# A reduction is named after the primitive that combines two terms.
+Reduction: TypeAlias = Literal["add", "multiply", "maximum", "minimum"]
 
 # Each primitive, with the kinds of dtype that it is given. docs/engine-interface.md defines their results.
 _FLOAT = ("float",)
@@ -104,6 +107,15 @@ class Accumulator:
 
 
 @dataclass(frozen=True, slots=True)
+class Combine:
+    """In a `RowSpec` alone: register `source` combined over all the points of this point's row, in any fixed order."""
+
+    reduction: Reduction
+    dtype: DType
+    source: int
+
+
+@dataclass(frozen=True, slots=True)
 class Apply:
     """A primitive applied to registers. `dtype` is the result's."""
 
@@ -127,7 +139,31 @@ class Check:
     dtype: DType = int64
 
 
-Instruction: TypeAlias = Load | Store | Scalar | Constant | Index | Accumulator | Apply | Check
+Instruction: TypeAlias = Load | Store | Scalar | Constant | Index | Accumulator | Combine | Apply | Check
+
+
+def sources(instruction: Instruction) -> tuple[int, ...]:
+    """The registers that an instruction reads."""
+    match instruction:
+        case Apply(args=args):
+            return args
+        case Store(source=source) | Combine(source=source):
+            return (source,)
+        case Check(holds, value, code):
+            return holds, value, code
+    return ()
+
+
+def renumbered(instruction: Instruction, numbers: Mapping[int, int] | Sequence[int]) -> Instruction:
+    """The instruction, reading register `numbers[n]` wherever it read register n."""
+    match instruction:
+        case Apply(args=args):
+            return replace(instruction, args=tuple([numbers[each] for each in args]))
+        case Store(source=source) | Combine(source=source):
+            return replace(instruction, source=numbers[source])
+        case Check(holds, value, code):
+            return replace(instruction, holds=numbers[holds], value=numbers[value], code=numbers[code])
+    return instruction
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,16 +5,12 @@ Nothing in it is empty, and its operands have been validated, promoted and broad
 """
 
 from dataclasses import dataclass, field, fields
-from typing import Literal, TypeAlias
 
 import numpy as np
 
 from portanet.dtypes import DType
-from portanet.engines.scalar import Apply, Operand, ScalarProgram
+from portanet.engines.scalar import Apply, Combine, Operand, Reduction, ScalarProgram
 from portanet.layout import Shape
-
-# A reduction is named after the primitive that combines two terms.
-Reduction: TypeAlias = Literal["add", "multiply", "maximum", "minimum"]
 
 
 def identity(reduction: Reduction, dtype: DType) -> float:
@@ -40,6 +36,7 @@ class KernelSpec:
         parts = [getattr(self, member.name) for member in fields(self)]
         steps = [step for part in parts if isinstance(part, ScalarProgram) for step in part.instructions]
         words = [part for part in parts if isinstance(part, str)]
+        words += [step.reduction for step in steps if isinstance(step, Combine)]
         words += [step.primitive for step in steps if isinstance(step, Apply)]
         return "_".join([type(self).__name__.removesuffix("Spec").lower(), *list(dict.fromkeys(words))[:4]])
 

@@ -11,7 +11,7 @@ from portanet.core.transfer import literal
 from portanet.core.values import Traced
 from portanet.dtypes import DType, int64
 from portanet.engines.device import Device
-from portanet.engines.specs import Reduction
+from portanet.engines.scalar import Reduction
 from portanet.layout import Axes, Layout, Shape, inverse
 
 Ranges = tuple[range, ...]

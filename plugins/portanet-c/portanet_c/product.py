@@ -6,7 +6,7 @@ from math import prod
 from typing import NamedTuple
 
 import portanet as pn
-from portanet.engines import Apply, Load, MatmulSpec, Operand, ReduceSpec, ScalarProgram
+from portanet.engines import MatmulSpec, Operand
 from portanet.engines.codegen import WORKSPACE, KernelWriter, Point, can_vectorize, fill, unravel, walk
 from portanet_c.dialect import CDialect, storage_type
 from portanet_c.lanes import LANES, each_lane, moved, round_up
@@ -93,16 +93,6 @@ def blocked_product(spec: MatmulSpec, writer: KernelWriter, tiling: Tiling, thre
     share = max(1, _PRODUCTS_WORTH_A_THREAD // (height * width * spec.depth))
     source = function(spec.name, writer, text.splitlines(), items=blocks, share=share, multiplies=spec.a.dtype)
     return [source], scratch * (threads if blocks > share else 1)
-
-
-def as_reduction(spec: MatmulSpec) -> ReduceSpec:
-    """The same results, each as the sum of its products."""
-    *a_batch, a_row, a_deep = spec.a.strides
-    *b_batch, b_deep, b_column = spec.b.strides
-    a = replace(spec.a, strides=(*a_batch, a_row, 0, a_deep))
-    b = replace(spec.b, strides=(*b_batch, 0, b_column, b_deep))
-    terms = ScalarProgram((*spec.epilogue.shape, spec.depth), (Load(a), Load(b), Apply("multiply", spec.dtype, (0, 1))))
-    return ReduceSpec("add", terms, spec.epilogue, specialize=spec.specialize)
 
 
 def _summed_as(dtype: pn.DType) -> pn.DType:

@@ -1,24 +1,24 @@
 """The loops around a kernel's statements. Threads take runs of items, and the innermost loop is one vector wide."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from math import isqrt, prod
 
-from portanet.engines import KernelSpec, MatmulSpec, ReduceSpec
+from portanet.engines import KernelSpec, MatmulSpec
 from portanet.engines.codegen import (
     Body,
     KernelWriter,
+    Pass,
     Point,
+    Rows,
     Schedule,
+    Sweep,
+    Total,
     block,
-    can_vectorize,
-    run_reduce_epilogue,
-    terms_adjoin,
     walk,
 )
 from portanet_c.dialect import CDialect
 from portanet_c.lanes import LANES, each_lane, moved, round_up
-from portanet_c.product import Tiling, as_reduction, blocked_product
+from portanet_c.product import Tiling, blocked_product
 from portanet_c.source import Source, function
 
 _WORK_IN_A_SHARE = 32768  # elements: fewer take less time than waking a thread does
@@ -44,64 +44,58 @@ class CSchedule(Schedule[Source]):
         lines = walk(writer, shape, ("begin", "end"), "i", LANES if vectorize else 1, step)
         return function(spec.name, writer, lines, items=prod(shape), share=_share(cost))
 
-    def reduction_span(self, spec: ReduceSpec) -> int:
-        shortest = _LONGEST_RUNNING_SUM * (LANES if terms_adjoin(spec) else 1)
-        return round_up(isqrt(prod(spec.reduced_shape)), shortest)
+    def part_length(self, rows: Rows) -> int:
+        return round_up(isqrt(rows.length), _LONGEST_RUNNING_SUM * (LANES if rows.terms_adjoin else 1))
 
-    def reduce(self, spec: ReduceSpec, writer: KernelWriter, span: int) -> Source:
-        """An item is one part of one result. Each lane has a total: of some terms if they adjoin, else of a result."""
-        terms, kept = prod(spec.reduced_shape), spec.epilogue.shape
-        lanes_share_a_result = terms_adjoin(spec)
-        widest = LANES if can_vectorize(spec.terms) else 1
-        length = writer.size("span", span)
+    def row_pass(self, rows: Rows, work: Pass, span: int) -> Source:
+        """An item is one part of one row. Each lane has a total: of some terms if they adjoin, else of a row."""
+        writer, dtype, lanes_share_a_row = self.writer(rows.spec), rows.dtype, rows.terms_adjoin
+        totals = {total.number: f"{total.name}[{0 if lanes_share_a_row else 'lane'}]" for total in work.totals}
 
-        def start(lanes: int) -> list[str]:
-            identity = writer.dialect().literal(spec.identity, spec.dtype)
-            return [
-                f"{writer.dialect().type(spec.dtype)} totals[{lanes}];",
-                *_over(lanes, f"totals[lane] = {identity};"),
-            ]
+        def take_in(total: Total, lane: str, term: str) -> str:
+            own = f"{total.name}[{lane}]"
+            return f"{own} = {writer.apply(total.reduction, dtype, own, term)};"
 
-        def take_in(total: str, term: str) -> str:
-            return f"{total} = {writer.apply(spec.reduction, spec.dtype, total, term)};"
+        def sweep_lines(sweep: Sweep, row: list[str], row_lanes: int) -> list[str]:
+            def visit(term: list[str], term_lanes: int) -> list[str]:
+                lanes = max(row_lanes, term_lanes)
+                point = Point(
+                    [*row, *moved(term, term_lanes).coordinates], axis=-1 if lanes_share_a_row else len(row) - 1
+                )
+                before, values = sweep.before.run(writer, Point(row), totals)
+                lines, terms = sweep.visit(writer, point, values)
+                lines += [
+                    take_in(total, "lane" if lanes > 1 else "0", each)
+                    for total, each in zip(sweep.totals, terms, strict=True)
+                ]
+                return each_lane(lanes, before + lines)
 
-        def add_terms(point: Point, lanes: int) -> list[str]:
-            lines, term = writer.run(spec.terms, point, prefix="term_")
-            return each_lane(lanes, [*lines, take_in(f"totals[{'lane' if lanes > 1 else 0}]", term)])
+            term_lanes = LANES if lanes_share_a_row and sweep.can_vectorize and not sweep.combines_parts else 1
+            ends = ("0", writer.size("parts", sweep.shape[0])) if sweep.combines_parts else ("first_term", "last_term")
+            lines = block("", walk(writer, sweep.shape, ends, "r", term_lanes, visit))
+            for total in sweep.totals:
+                start = _over(LANES, f"{total.name}[lane] = {writer.dialect().literal(total.identity, dtype)};")
+                fold = block(
+                    f"for (int lane = 1; lane < {term_lanes}; lane++)", [take_in(total, "0", f"{total.name}[lane]")]
+                )
+                lines = [f"{writer.dialect().type(dtype)} {total.name}[{LANES}];", *start, *lines, *fold]
+            return lines
 
-        def over_terms(part: str, lanes: int, step: Callable[[list[str], int], list[str]]) -> list[str]:
+        def item(at: list[str], lanes: int) -> list[str]:
+            (part, *row), length = moved(at, lanes).coordinates, writer.size("span", span)
             return [
                 f"const index_t part = {part}, first_term = part * {length};",
-                f"const index_t last_term = smaller(first_term + {length}, {writer.size('terms', terms)});",
-                *walk(writer, spec.reduced_shape, ("first_term", "last_term"), "r", lanes, step),
+                f"const index_t last_term = smaller(first_term + {length}, {writer.size('terms', rows.length)});",
+                *[line for sweep in work.sweeps for line in sweep_lines(sweep, row, lanes)],
+                *_over(lanes, *work.finish(writer, Point(row), totals)),
             ]
 
-        def one_result(at: list[str], _: int) -> list[str]:
-            part, *result = at
-            return [
-                *start(LANES),
-                *over_terms(part, widest, lambda r, lanes: add_terms(moved(result + r, lanes), lanes)),
-                *block(f"for (int lane = 1; lane < {LANES}; lane++)", [take_in("totals[0]", "totals[lane]")]),
-                *run_reduce_epilogue(spec, writer, Point(result), "totals[0]"),
-            ]
-
-        def neighbouring_results(at: list[str], lanes: int) -> list[str]:
-            part, *result = moved(at, lanes).coordinates
-            return [
-                *start(lanes),
-                *over_terms(part, 1, lambda r, _: add_terms(Point(result + r, axis=len(result) - 1), lanes)),
-                *_over(lanes, *run_reduce_epilogue(spec, writer, Point(result), "totals[lane]")),
-            ]
-
-        shape = (-(-terms // span), *kept)
-        body = one_result if lanes_share_a_result else neighbouring_results
-        lines = walk(writer, shape, ("begin", "end"), "i", 1 if lanes_share_a_result else widest, body)
-        share = max(_WORK_IN_A_SHARE // span, 1) if lanes_share_a_result else _share(span)
-        return function(spec.name, writer, lines, items=prod(shape), share=share)
+        shape, is_in_lanes = (work.parts, *rows.kept), all(sweep.can_vectorize for sweep in work.sweeps)
+        lines = walk(writer, shape, ("begin", "end"), "i", LANES if is_in_lanes and not lanes_share_a_row else 1, item)
+        share = max(_WORK_IN_A_SHARE // span, 1) if lanes_share_a_row else _share(span)
+        return function(rows.spec.name, writer, lines, items=prod(shape), share=share)
 
     def product(self, spec: MatmulSpec) -> tuple[list[Source], int]:
-        if 1 in spec.epilogue.shape[-2:]:  # each number of the matrix is used once, so packing it would be a waste
-            return self.kernels(as_reduction(spec))
         return blocked_product(spec, self.writer(spec), self.tiling, self.threads)
 
 

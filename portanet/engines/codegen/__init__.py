@@ -2,11 +2,12 @@
 
 from portanet.engines.codegen.dialect import Dialect, ScalarDialect
 from portanet.engines.codegen.loops import unravel, walk
-from portanet.engines.codegen.schedule import Body, Schedule, can_vectorize, run_reduce_epilogue, terms_adjoin
+from portanet.engines.codegen.rows import Pass, Rows, Sweep, Total, can_vectorize
+from portanet.engines.codegen.schedule import Body, Schedule
 from portanet.engines.codegen.text import block, fill, show_source
 from portanet.engines.codegen.writer import WORKSPACE, KernelWriter, Point
 
 __all__ = [
-    "WORKSPACE", "Body", "Dialect", "KernelWriter", "Point", "ScalarDialect", "Schedule", "block", "can_vectorize",
-    "fill", "run_reduce_epilogue", "show_source", "terms_adjoin", "unravel", "walk",
+    "WORKSPACE", "Body", "Dialect", "KernelWriter", "Pass", "Point", "Rows", "ScalarDialect", "Schedule", "Sweep",
+    "Total", "block", "can_vectorize", "fill", "show_source", "unravel", "walk",
 ]  # fmt: skip

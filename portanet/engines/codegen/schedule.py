@@ -3,15 +3,16 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
-from math import prod
 from typing import Generic, TypeAlias, TypeVar
 
+from portanet.engines.codegen.rows import Pass, Rows, can_vectorize
 from portanet.engines.codegen.text import block
-from portanet.engines.codegen.writer import WORKSPACE, KernelWriter, Point
-from portanet.engines.scalar import Accumulator, Check, Load, Operand, ScalarProgram, Store
+from portanet.engines.codegen.writer import KernelWriter, Point
+from portanet.engines.optional_specs import RowSpec
+from portanet.engines.scalar import Apply, Load, ScalarProgram
 from portanet.engines.specs import GatherSpec, KernelSpec, MapSpec, MatmulSpec, ReduceSpec, ScatterSpec
 from portanet.errors import EngineError
-from portanet.layout import Shape, contiguous
+from portanet.layout import Shape, coalesce
 
 Body: TypeAlias = Callable[[KernelWriter, Point], list[str]]
 Source = TypeVar("Source")
@@ -25,8 +26,13 @@ class Schedule(ABC, Generic[Source]):
         match spec:
             case MapSpec(program):
                 return [self._map(spec, program)], 0
-            case ReduceSpec():
-                return self._reduce_in_passes(spec)
+            case ReduceSpec() | RowSpec():
+                rows = Rows(spec)
+                span = self.part_length(rows)
+                passes, workspace = rows.passes(-(-rows.length // span))
+                return [self.row_pass(rows, each, span) for each in passes], workspace
+            case MatmulSpec() if 1 in spec.epilogue.shape[-2:]:  # each number is used once, so tiles would be a waste
+                return self.kernels(_as_reduction(spec))
             case MatmulSpec():
                 return self.product(spec)
             case GatherSpec():
@@ -44,12 +50,12 @@ class Schedule(ABC, Generic[Source]):
         """Run `body`, which touches about `cost` elements, at every point of `shape`."""
 
     @abstractmethod
-    def reduction_span(self, spec: ReduceSpec) -> int:
-        """How many of one result's terms to combine in a first pass."""
+    def part_length(self, rows: Rows) -> int:
+        """How many of a row's terms make one part of it."""
 
     @abstractmethod
-    def reduce(self, spec: ReduceSpec, writer: KernelWriter, span: int) -> Source:
-        """Combine each `span` terms, and run the epilogue with `part` telling which they were."""
+    def row_pass(self, rows: Rows, work: Pass, span: int) -> Source:
+        """The loops of one pass over rows, in parts of `span` terms. The variable `part` tells which."""
 
     @abstractmethod
     def product(self, spec: MatmulSpec) -> tuple[list[Source], int]:
@@ -60,20 +66,6 @@ class Schedule(ABC, Generic[Source]):
             return writer.run(program, point)[0]
 
         return self.for_each(spec, program.shape, body, vectorize=can_vectorize(program))
-
-    def _reduce_in_passes(self, spec: ReduceSpec) -> tuple[list[Source], int]:
-        """A long reduction takes two passes. That spreads it over the device, limits rounding, and needs no atomics."""
-        kept, terms = spec.epilogue.shape, prod(spec.reduced_shape)
-        span = self.reduction_span(spec)
-        parts = -(-terms // span)
-        if parts == 1:
-            return [self.reduce(spec, self.writer(spec), terms)], 0
-        partials = Operand(WORKSPACE, spec.dtype, contiguous((*kept, parts)).strides)
-        first = replace(spec, epilogue=ScalarProgram(kept, (Accumulator(spec.dtype), Store(partials, 0))))
-        second = replace(spec, terms=ScalarProgram((*kept, parts), (Load(partials),)))
-        passes = [(first, span), (second, parts)]
-        kernels = [self.reduce(each, self.writer(spec), length) for each, length in passes]
-        return kernels, prod(kept) * parts * spec.dtype.itemsize
 
     def _gather(self, spec: GatherSpec) -> Source:
         source, out = spec.source.as_bits(), spec.out.as_bits()
@@ -106,22 +98,14 @@ class Schedule(ABC, Generic[Source]):
         return self.for_each(spec, others, body, vectorize=_moves_whole_rows(spec), cost=spec.shape[spec.axis])
 
 
-def can_vectorize(program: ScalarProgram) -> bool:
-    return not any(isinstance(step, Check) for step in program.instructions)
-
-
-def terms_adjoin(spec: ReduceSpec) -> bool:
-    """Whether it is the terms of one result that lie side by side in memory, rather than neighbouring results."""
-    loads = [step.operand.strides for step in spec.terms.instructions if isinstance(step, Load)]
-    last_kept = len(spec.epilogue.shape) - 1
-    return sum((abs(strides[-1]) == 1) - (abs(strides[last_kept]) == 1) for strides in loads) >= 0
-
-
-def run_reduce_epilogue(spec: ReduceSpec, writer: KernelWriter, point: Point, total: str) -> list[str]:
-    """The epilogue of a first pass has one more axis than the results: the part."""
-    if len(next(spec.epilogue.strides())) > len(point.coordinates):
-        point = Point([*point.coordinates, "part"], point.lanes, len(point.coordinates) - 1)
-    return writer.run(spec.epilogue, point, accumulator=total)[0]
+def _as_reduction(spec: MatmulSpec) -> ReduceSpec:
+    """The same results, each as the sum of its products."""
+    (*a_batch, a_row, a_deep), (*b_batch, b_deep, b_column) = spec.a.strides, spec.b.strides
+    outer = (*a_batch, a_row, 0), (*b_batch, 0, b_column)
+    kept, (a_kept, b_kept, *others) = coalesce(spec.epilogue.shape, [*outer, *spec.epilogue.strides()])
+    a, b = replace(spec.a, strides=(*a_kept, a_deep)), replace(spec.b, strides=(*b_kept, b_deep))
+    terms = ScalarProgram((*kept, spec.depth), (Load(a), Load(b), Apply("multiply", spec.dtype, (0, 1))))
+    return ReduceSpec("add", terms, spec.epilogue.over(kept, others), specialize=spec.specialize)
 
 
 def _moves_whole_rows(spec: GatherSpec | ScatterSpec) -> bool:

@@ -12,7 +12,7 @@ _PLACEHOLDER = re.compile(r"^(?P<margin> *)\$(?P<lines>\w+)\n|\$(?P<word>\w+)|\$
 
 def block(head: str, body: Sequence[str]) -> list[str]:
     """`head { body }`, indented."""
-    return [f"{head} {{", *[indent(line, "    ") for line in body], "}"]
+    return [f"{head} {{".lstrip(), *[indent(line, "    ") for line in body], "}"]
 
 
 def fill(template: str, **parts: object) -> str:

@@ -1,6 +1,7 @@
 """Writes one kernel's statements, and collects the parameters that they need."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -91,7 +92,14 @@ class KernelWriter:
 
         A program that holds a `Check` takes one lane.
         """
-        dialect = self.dialect(point.lanes)
+        lines, registers = self.statements(program, point, itertools.repeat(accumulator), prefix)
+        return lines, registers[-1]
+
+    def statements(
+        self, program: ScalarProgram, point: Point, accumulators: Iterable[str], prefix: str
+    ) -> tuple[list[str], list[str]]:
+        """As `run`, with a value for each `Accumulator` in turn, and giving all the registers."""
+        dialect, supplied = self.dialect(point.lanes), iter(accumulators)
         lines: list[str] = []
         registers: list[str] = []
         for number, instruction in enumerate(program.instructions):
@@ -113,7 +121,7 @@ class KernelWriter:
                 case Index(strides):
                     value = dialect.ramp(*self._address(name, strides, point))
                 case Accumulator():
-                    value = accumulator
+                    value = next(supplied)
                 case Apply(primitive, dtype, args):
                     given = program.instructions[args[-1]].dtype.arithmetic
                     if primitive == "cast":
@@ -127,7 +135,7 @@ class KernelWriter:
                     value = dialect.select(registers[holds], registers[checked], dialect.literal(0, int64), int64)
             lines.append(f"const {dialect.type(instruction.dtype.arithmetic)} {name} = {value};")
             registers.append(name)
-        return lines, registers[-1]
+        return lines, registers
 
     def _read_once(self, operand: Operand) -> str:
         name = f"uniform{operand.slot}"

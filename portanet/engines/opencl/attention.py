@@ -17,22 +17,26 @@ class Crew(NamedTuple):
     """A work-group: its work-items, the rows that each owns, and how many numbers one copies into a tile at a time."""
 
     members: int
+    vectors: int
     lanes: int
     run: int
+    sums: int
+    """How many sums the registers hold for each of the `vectors`."""
     local_memory: int
 
 
 def forward(spec: AttentionSpec, writer: KernelWriter, crew: Crew) -> list[str]:
     given = spec.attention
     side = _Side(given, writer, crew, owns_keys=False)
-    statistics = side.store(spec.peaks, "peak") + side.store(spec.shares, "share")
+    statistics = side.store(spec.peaks, "peak[v]") + side.store(spec.shares, "share")
     return _lines(
         "forward",
         setup=side.setup(),
-        load_query=side.load(given.query, "d"),
+        load_query=side.load_rows(given.query, "query", given.depth),
+        exp=side.exp,
         stage=side.stage(given.key, given.value),
         scores=side.scores("query"),
-        mix_values=side.mix("mixed", "scores", "wide_tile", given.value_depth, before="fade * "),
+        mix_values=side.mix("mixed", "scores", "wide_tile", given.value_depth, fade="fade[v]"),
         store=side.store_rows(spec.out, "mixed", given.value_depth) + statistics,
     )
 
@@ -80,11 +84,11 @@ def _gradient(
     return _lines(
         "gradient",
         setup=side.setup(),
-        load_deep=side.load(owned[0], "d"),
-        load_wide=side.load(owned[1], "d"),
+        load=side.load_rows(owned[0], "deep", given.depth) + side.load_rows(owned[1], "wide", given.value_depth),
+        exp=side.exp,
         stage=side.stage(*other),
         scores=side.scores("deep"),
-        slopes=_lines("dots", dots="slopes", owned="wide", tile="wide_tile", width="VALUE_DEPTH"),
+        slopes=_lines("dots", dots="slopes", owned="wide", tile="wide_tile", width="VALUE_DEPTH", after=""),
         peak=side.of_query(spec.peaks),
         share=side.of_query(spec.shares),
         dot=side.of_query(spec.dots),
@@ -103,22 +107,27 @@ class _Side:
         self._vectors = writer.dialect(crew.lanes)
         self._unravel_batch, self._batch = unravel(writer, "batch", given.batch, "batch")
         self.scale = self._vectors.literal(given.scale, self._dtype)
+        self.exp = self._vectors.call("exp", self._dtype, "").removesuffix("()")
 
     def setup(self) -> list[str]:
         given, crew = self._given, self._crew
         owns, others = (given.keys, given.queries) if self._owns_keys else (given.queries, given.keys)
         row_bytes = (given.depth + given.value_depth) * self._dtype.itemsize
+        tile = next((tile for tile in (16, 8) if tile * row_bytes <= crew.local_memory // 2), 4)
         return _lines(
             "setup",
             number=self._writer.dialect().type(self._dtype),
             vector=self._vectors.type(self._dtype),
             constants=constants(
                 MEMBERS=crew.members,
+                VECTORS=crew.vectors,
                 LANES=crew.lanes,
-                TILE=next((tile for tile in (16, 8) if tile * row_bytes <= crew.local_memory // 2), 4),
+                TILE=tile,
+                SUMS=min(crew.sums, tile),
                 DEPTH=given.depth,
                 VALUE_DEPTH=given.value_depth,
                 CAUSAL=given.is_causal,
+                MASKED=given.mask is not None,
                 OWNS_KEYS=self._owns_keys,
             ),
             owns=self._writer.size("own_count", owns),
@@ -129,7 +138,7 @@ class _Side:
 
     def load(self, operand: Operand, *columns: str) -> str:
         """The owned rows' elements."""
-        return self._writer.load(operand, Point([*self._batch, "own", *columns], self._crew.lanes, len(self._batch)))
+        return self._writer.load(operand, Point([*self._batch, _own(0), *columns], self._crew.lanes, len(self._batch)))
 
     def of_query(self, statistic: Operand) -> str:
         if not self._owns_keys:
@@ -144,23 +153,36 @@ class _Side:
         return [_BARRIER, *copies, _BARRIER] if self._crew.members > 1 else copies
 
     def scores(self, owned: str) -> list[str]:
-        dots = _lines("dots", dots="scores", owned=owned, tile="deep_tile", width="DEPTH")
-        return _lines("scores", dots=dots, bias=self._bias(), scale=self.scale)
+        dots = _lines("dots", dots="scores", owned=owned, tile="deep_tile", width="DEPTH", after=f" * {self.scale}")
+        return _lines("scores", dots=dots, bias=self._bias())
 
-    def mix(self, total: str, weights: str, tile: str, width: int, before: str = "") -> list[str]:
-        step = next(step for step in (4, 2, 1) if width % step == 0)
-        return _lines("mix", total=total, weights=weights, tile=tile, width=width, step=step, before=before)
+    def mix(self, total: str, weights: str, tile: str, width: int, fade: str = "(vector)1") -> list[str]:
+        step = next(step for step in (16, 8, 4, 2, 1) if width % step == 0 and step <= self._crew.sums)
+        return _lines("mix", total=total, weights=weights, tile=tile, width=width, step=step, fade=fade)
 
     def store(self, operand: Operand, register: str, *columns: str) -> list[str]:
         lines = []
         for lane in range(self._crew.lanes):
             element = self._vectors.lane(register, lane, self._dtype) if self._crew.lanes > 1 else register
-            (statement,) = self._writer.store(operand, Point([*self._batch, f"(own + {lane})", *columns]), element)
-            lines.append(f"if (own + {lane} >= start) {statement}")
+            (statement,) = self._writer.store(operand, Point([*self._batch, _own(lane), *columns]), element)
+            lines.append(f"if ({_own(lane)} >= start) {statement}")
         return lines
 
+    def load_rows(self, operand: Operand, array: str, width: int) -> list[str]:
+        if not self._turns_squares(operand, width):
+            return [f"for (int d = 0; d < {width}; d++) {array}[d][v] = {self.load(operand, 'd')};"]
+        row = self._writer.load(operand, Point([*self._batch, _own("i"), "d"], self._crew.lanes))
+        return _by_squares(width, f"square[i] = {row};", f"{array}[d + i][v] = square[i];")
+
     def store_rows(self, operand: Operand, array: str, width: int) -> list[str]:
-        return block(f"for (int d = 0; d < {width}; d++)", self.store(operand, f"{array}[d]", "d"))
+        if not self._turns_squares(operand, width):
+            return block(f"for (int d = 0; d < {width}; d++)", self.store(operand, f"{array}[d][v]", "d"))
+        (row,) = self._writer.store(operand, Point([*self._batch, _own("i"), "d"], self._crew.lanes), "square[i]")
+        return _by_squares(width, f"square[i] = {array}[d + i][v];", f"if ({_own('i')} >= start) {row}")
+
+    def _turns_squares(self, operand: Operand, width: int) -> bool:
+        """Whether rows can be moved as vectors and transposed, which is faster than moving each lane."""
+        return self._crew.lanes > 1 and width % self._crew.lanes == 0 and operand.strides[-1] == 1
 
     def _bias(self) -> str:
         mask, vectors = self._given.mask, self._vectors
@@ -180,6 +202,17 @@ class _Side:
             f"vstore{run}({loaded}, 0, &{tile}[j][d]);" if run > 1 else f"{tile}[j][d] = {loaded};",
         ]
         return block(f"for (int at = member * {run}; at < TILE * {width}; at += MEMBERS * {run})", body)
+
+
+def _own(lane: int | str) -> str:
+    """The row in a lane of vector `v`."""
+    return f"(own + v * LANES + {lane})"
+
+
+def _by_squares(width: int, read: str, write: str) -> list[str]:
+    before, after = (["#pragma unroll", f"for (int i = 0; i < LANES; i++) {each}"] for each in (read, write))
+    body = ["vector square[LANES];", *before, *template("transpose").splitlines(), *after]
+    return block(f"for (int d = 0; d < {width}; d += LANES)", body)
 
 
 def _lines(name: str, **parts: object) -> list[str]:

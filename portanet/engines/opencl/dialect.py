@@ -35,6 +35,9 @@ def storage_type(dtype: DType) -> str:
 class OpenCLDialect(Dialect):
     """A `bool` register is an `int`. As in the language's own comparisons, true is 1 in a scalar and −1 in a vector."""
 
+    inlines_exp: bool = False
+    """Whether `kernels/exp.cl` stands in for the driver's functions."""
+
     @property
     def _n(self) -> str:
         return str(self.lanes) if self.lanes > 1 else ""
@@ -123,6 +126,8 @@ class OpenCLDialect(Dialect):
             half = OpenCLDialect(self.lanes // 2)
             low, high = (half.call(function, dtype, *[f"({arg}).{part}" for arg in args]) for part in ("lo", "hi"))
             return f"({self.type(dtype)})({low}, {high})"
+        if self.inlines_exp and function in ("exp", "erf") and dtype is float32:
+            return f"inline_{function}{self._n}({args[0]})"
         whole = f"{function}({', '.join(args)})"
         if function not in ("sin", "cos", "tan") or self.lanes == 1 or dtype is not float32:
             return whole

@@ -24,6 +24,7 @@ from portanet.engines.optional_specs import (
     AttentionSpec,
     CholeskySpec,
     ContractionSpec,
+    RowSpec,
     TriangularSolveSpec,
 )
 from portanet.engines.specs import KernelSpec
@@ -76,7 +77,7 @@ class OpenCLEngine(ComputeEngine):
             max_buffer=device.max_mem_alloc_size,
             max_operands=min(DeviceInfo.max_operands, self._argument_limit // _REGION_BYTES - 1),
             optional_families=frozenset(
-                {ContractionSpec, AttentionSpec, AttentionGradientSpec, CholeskySpec, TriangularSolveSpec}
+                {RowSpec, ContractionSpec, AttentionSpec, AttentionGradientSpec, CholeskySpec, TriangularSolveSpec}
             ),
             float64="cl_khr_fp64" in device.extensions.split(),
             subnormals=bool(device.single_fp_config & cl.device_fp_config.DENORM),

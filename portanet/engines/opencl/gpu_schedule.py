@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 from math import isqrt, prod
+from typing import NamedTuple
 
 from portanet.dtypes import DType
-from portanet.engines.codegen import Body, KernelWriter, Point, fill, run_reduce_epilogue, terms_adjoin, unravel
+from portanet.engines.codegen import Body, KernelWriter, Pass, Point, Rows, Sweep, block, fill, unravel
 from portanet.engines.opencl.attention import Crew, arrays_of
 from portanet.engines.opencl.dialect import OpenCLDialect
 from portanet.engines.opencl.matmul import Product, nests_of
@@ -15,22 +16,42 @@ from portanet.engines.optional_specs import (
     AttentionSpec,
     CholeskySpec,
     ContractionSpec,
+    RowSpec,
     TriangularSolveSpec,
 )
 from portanet.engines.scalar import ScalarProgram
 from portanet.engines.specs import GatherSpec, KernelSpec, MapSpec, MatmulSpec, ReduceSpec, ScatterSpec
-from portanet.layout import Shape, Strides, reach
+from portanet.layout import Shape, Strides, reach, round_up
 
 _GROUP_SIZE = 256
 _ATTENTION_GROUP_SIZE = 64  # each work-item holds whole rows in registers
 _ITEMS_PER_UNIT = 2048  # enough work-items in flight to hide a compute unit's memory latency
 _FEWEST_TERMS_PER_ITEM, _MOST_TERMS_PER_ITEM = 16, 1024
-_SLAB = 16
+_GROUPS_PER_UNIT = 2
+_SHALLOWEST_PART = 256
 _SAFE_IN_32_BITS = 1 << 30  # leaves room for rounding up to whole groups
+
+
+class GpuTiles(NamedTuple):
+    """The tiles of a large product: see `kernels/matmul_gpu.cl`. Each is a power of two, and `slab` at least `side`."""
+
+    side: int = 16
+    own_rows: int = 8
+    own_columns: int = 8
+    slab: int = 16
+
+    def count(self, product: Product) -> int:
+        rows, columns = self.side * self.own_rows, self.side * self.own_columns
+        return prod(product.batch) * -(-product.rows // rows) * -(-product.columns // columns)
+
+    def local_bytes(self, itemsize: int) -> int:
+        return self.slab * (self.side * (self.own_rows + self.own_columns) + 2) * itemsize
 
 
 @dataclass(frozen=True)
 class GpuSchedule(Schedule):
+    tiles: GpuTiles | None = None
+
     @property
     def _group_size(self) -> int:
         return _power_of_two_below(min(_GROUP_SIZE, self.max_group_size))
@@ -49,72 +70,107 @@ class GpuSchedule(Schedule):
         ]
         return self.finish(spec, writer, lines, (-(-prod(shape) // self._group_size), 1), self._group_size)
 
-    def reduction_span(self, spec: ReduceSpec) -> int:
-        team = self._team(spec)
-        parts_to_fill_device = -(-self.compute_units * _ITEMS_PER_UNIT // (prod(spec.epilogue.shape) * team))
-        terms_per_item = -(-prod(spec.reduced_shape) // (team * parts_to_fill_device))
-        return team * min(max(terms_per_item, _FEWEST_TERMS_PER_ITEM), _MOST_TERMS_PER_ITEM)
+    def part_length(self, rows: Rows) -> int:
+        team = self._team(rows)
+        parts_to_fill_device = -(-self.compute_units * _ITEMS_PER_UNIT // (rows.count * team))
+        terms_per_item = -(-rows.length // (team * parts_to_fill_device))
+        span = team * min(max(terms_per_item, _FEWEST_TERMS_PER_ITEM), _MOST_TERMS_PER_ITEM)
+        return max(span, isqrt(rows.length))  # or combining the parts would be the longer job
 
-    def reduce(self, spec: ReduceSpec, writer: KernelWriter, span: int) -> KernelSource:
-        results, terms = prod(spec.epilogue.shape), prod(spec.reduced_shape)
-        team = self._team(spec)
-        teams = self._group_size // team
-        locate_result, result = unravel(writer, "result", spec.epilogue.shape, "i")
-        locate_term, reduced = unravel(writer, "term", spec.reduced_shape, "r")
-        fast_axis = -1 if terms_adjoin(spec) else len(result) - 1
-        compute_term, term = writer.run(spec.terms, Point(result + reduced, axis=fast_axis), prefix="term_")
+    def row_pass(self, rows: Rows, work: Pass, span: int) -> KernelSource:
+        writer, team = self.writer(rows.spec), self._team(rows)
+        teams, number = self._group_size // team, writer.dialect().type(rows.dtype)
+        locate_row, row = unravel(writer, "row", rows.kept, "i")
+        totals = {total.number: total.name for total in work.totals}
+
+        def sweep_lines(sweep: Sweep) -> list[str]:
+            """Each member takes every TEAM-th term."""
+            before, values = sweep.before.run(writer, Point(row), totals)
+            locate, term = unravel(writer, "term", sweep.shape, "p" if sweep.combines_parts else "r")
+            statements, terms = sweep.visit(
+                writer, Point(row + term, axis=-1 if rows.terms_adjoin else len(row) - 1), values
+            )
+            starts, folds = [], []
+            for total, each in zip(sweep.totals, terms, strict=True):
+                starts.append(f"number {total.name} = {writer.dialect().literal(total.identity, rows.dtype)};")
+                statements.append(f"{total.name} = {writer.apply(total.reduction, rows.dtype, total.name, each)};")
+                combine = writer.apply(total.reduction, rows.dtype, "own", "other")
+                folds += fill(template("fold_gpu"), total=total.name, combine=combine).splitlines() if team > 1 else []
+            first, last = (
+                ("0", writer.size("parts", sweep.shape[0])) if sweep.combines_parts else ("first_term", "last_term")
+            )
+            loop = block(f"for (index_t term = {first} + member; term < {last}; term += TEAM)", locate + statements)
+            return [*starts, *block("if (has_row)", before + loop), *folds]
+
         text = fill(
-            template("reduce_gpu"),
-            number=writer.dialect().type(spec.dtype),
-            constants=constants(TEAM=team, TEAMS=teams, TERMS_ADJOIN=terms_adjoin(spec)),
-            results=writer.size("results", results),
-            terms=writer.size("terms", terms),
-            span=writer.size("span", span),
-            unravel_result=locate_result,
-            identity=writer.dialect().literal(spec.identity, spec.dtype),
-            accumulate=[
-                *locate_term,
-                *compute_term,
-                f"total = {writer.apply(spec.reduction, spec.dtype, 'total', term)};",
-            ],
-            combine=writer.apply(spec.reduction, spec.dtype, "own", "other"),
-            epilogue=run_reduce_epilogue(spec, writer, Point(result), "totals[me]"),
+            template("rows_gpu"),
+            number=number,
+            constants=constants(TEAM=team, TEAMS=teams, TERMS_ADJOIN=rows.terms_adjoin),
+            rows=writer.size("row_count", rows.count),
+            terms=writer.size("terms", rows.length),
+            span=writer.size("span", min(span, rows.length)),
+            unravel_row=locate_row,
+            sweeps=[line for sweep in work.sweeps for line in sweep_lines(sweep)],
+            finish=work.finish(writer, Point(row), totals),
         )
-        return self.finish(spec, writer, text.splitlines(), (-(-results // teams), -(-terms // span)), self._group_size)
+        return self.finish(
+            rows.spec, writer, text.splitlines(), (-(-rows.count // teams), work.parts), self._group_size
+        )
 
-    def matmul(self, spec: MatmulSpec | ContractionSpec, writer: KernelWriter) -> KernelSource:
-        product = Product(spec, writer)
-        side = _power_of_two_below(isqrt(self._group_size))
+    def depth_of_a_part(self, product: Product) -> int:
+        tiles = self._tiles_for(product)
+        parts = min(_GROUPS_PER_UNIT * self.compute_units // tiles.count(product), product.depth // _SHALLOWEST_PART)
+        return round_up(-(-product.depth // max(parts, 1)), tiles.slab)
 
-        def tiles(own: int) -> int:
-            return prod(product.batch) * -(-product.rows // (side * own)) * -(-product.columns // (side * own))
-
-        def suits(own: int) -> bool:
-            """More sums a work-item mean fewer loads for each product, but fewer groups to keep the device busy."""
-            fits = 2 * _SLAB * (side * own + 1) * product.sum_dtype.itemsize <= self.local_memory
-            is_filled = min(product.rows, product.columns) > side * own // 2
-            return fits and is_filled and tiles(own) >= self.compute_units * own // 2
-
-        own = next(filter(suits, (8, 4) if product.sum_dtype.itemsize == 4 else (4,)), 2)
+    def matmul(self, product: Product) -> KernelSource:
+        tiles = self._tiles_for(product)
         text = fill(
             template("matmul_gpu"),
             **product.template_parts(),
             constants=constants(
-                SIDE=side,
-                OWN_ROWS=own,
-                OWN_COLUMNS=own,
-                SLAB=_SLAB,
+                SIDE=tiles.side,
+                OWN_ROWS=tiles.own_rows,
+                OWN_COLUMNS=tiles.own_columns,
+                SLAB=tiles.slab,
                 A_RUNS_DEEP=product.a_runs_deep,
                 B_RUNS_DEEP=product.b_runs_deep,
             ),
             multiply_add=product.multiply_add("a", "b[j]", "sums[i][j]"),
             epilogue=product.epilogue("sums[i][j]"),
         )
-        return self.finish(spec, writer, text.splitlines(), (tiles(own), 1), side * side)
+        groups = tiles.count(product), product.parts
+        return self.finish(product.spec, product.writer, text.splitlines(), groups, tiles.side**2)
+
+    def _tiles_for(self, product: Product) -> "GpuTiles":
+        """More sums a work-item mean fewer loads for each product, but fewer groups to keep the device busy."""
+        itemsize, best = product.sum_dtype.itemsize, self.tiles or GpuTiles()
+        side = min(best.side, _power_of_two_below(isqrt(self._group_size)))
+
+        def filled(own: int, length: int) -> int:
+            """The most sums along a side that leave a tile over half full."""
+            return min(own * 4 // itemsize or 1, _power_of_two_below(max(2 * (length - 1) // side, 1)))
+
+        tiles = GpuTiles(
+            side, filled(best.own_rows, product.rows), filled(best.own_columns, product.columns), best.slab
+        )
+        deep_parts = max(product.depth // _SHALLOWEST_PART, 1)
+        while (longest := max(tiles.own_rows, tiles.own_columns)) > 1 and (
+            tiles.local_bytes(itemsize) > self.local_memory
+            or (longest > 2 and tiles.count(product) * deep_parts < self.compute_units * longest // 2)
+        ):
+            tiles = tiles._replace(
+                own_rows=min(tiles.own_rows, longest // 2), own_columns=min(tiles.own_columns, longest // 2)
+            )
+        return tiles
 
     def attention_crew(self, dtype: DType, rows: int) -> Crew:
         return Crew(
-            members=min(_ATTENTION_GROUP_SIZE, self._group_size), lanes=1, run=1, local_memory=self.local_memory
+            members=min(_ATTENTION_GROUP_SIZE, self._group_size),
+            vectors=1,
+            lanes=1,
+            run=1,
+            sums=4,
+            local_memory=self.local_memory,
         )
 
     def finish(
@@ -123,12 +179,11 @@ class GpuSchedule(Schedule):
         index_type = "int" if _largest_index(spec) < _SAFE_IN_32_BITS else "long"  # GPUs are slow at 64-bit division
         return finish_kernel(spec.name, writer, body, groups=groups, group_size=size, index_type=index_type)
 
-    def _team(self, spec: ReduceSpec) -> int:
-        """Work-items for each result. There are only a few choices, since each is another kernel to compile."""
-        terms = prod(spec.reduced_shape)
-        if terms < 32:
+    def _team(self, rows: Rows) -> int:
+        """Work-items for each row. There are only a few choices, since each is another kernel to compile."""
+        if rows.length < 32:
             return 1
-        wanted = 8 if not terms_adjoin(spec) else 32 if terms < 1024 else _GROUP_SIZE
+        wanted = 8 if not rows.terms_adjoin else 32 if rows.length < 1024 else _GROUP_SIZE
         return min(wanted, self._group_size)
 
 
@@ -137,7 +192,7 @@ def _largest_index(spec: KernelSpec) -> int:
     programs: list[ScalarProgram] = []
     arrays: list[tuple[Shape, Strides]] = []
     match spec:
-        case MapSpec(program):
+        case MapSpec(program) | RowSpec(program):
             programs = [program]
         case ReduceSpec(terms=terms, epilogue=epilogue):
             programs = [terms, epilogue]

@@ -11,7 +11,6 @@ from portanet.engines.specs import MatmulSpec
 from portanet.layout import Shape, Strides, reach
 
 _ROWS, _COLUMNS = -2, -1
-_PAGE = 4096
 _SHORTEST_RUN = 4
 
 
@@ -50,15 +49,17 @@ class Product:
     `row`, `k` and `column`.
 
     Finding an element in a nest of several axes takes divisions. A template may have them done ahead, by `tabulate`.
+    With a `span`, each part of the depth is that long, and the epilogue has one more axis: the part.
     """
 
-    def __init__(self, spec: MatmulSpec | ContractionSpec, writer: KernelWriter) -> None:
-        self._spec = spec
-        self._writer = writer
+    def __init__(self, spec: MatmulSpec | ContractionSpec, writer: KernelWriter, span: int | None = None) -> None:
+        self.spec, self.writer = spec, writer
         *batch, self.rows, self.columns = spec.epilogue.shape
         self.batch = tuple(batch)
         rows, depth, columns = nests_of(spec)
         self.depth = prod(depth)
+        self.span = span or self.depth
+        self.parts = -(-self.depth // self.span)
         # Integers are summed unsigned, where overflow is defined to wrap.
         self.sum_dtype: DType = (
             spec.dtype if spec.dtype.is_float else integer_type(max(spec.dtype.itemsize, 4), signed=False)
@@ -70,9 +71,7 @@ class Product:
         self._nests = {"row": self._a[:1], "k": (self._a[1], self._b[0]), "column": self._b[1:]}
         self._tables: dict[str, str] = {}  # by nest, the index that its table starts at
         self.a_runs_deep, self.b_runs_deep = _fast_axis(*self._a) == _COLUMNS, _fast_axis(*self._b) == _ROWS
-        # Packing such rows would only copy them, unless they lie whole pages apart and so compete for one cache set.
-        is_dense = len(a) == 2 and a[_COLUMNS] == 1
-        self.a_is_plain = is_dense and spec.a.dtype is self.sum_dtype and a[_ROWS] * spec.a.dtype.itemsize % _PAGE != 0
+        self.a_row_bytes = abs(self._a[0].strides[-1]) * spec.a.dtype.itemsize
 
     def is_nested(self, index: str) -> bool:
         return not all(nest.is_flat for nest in self._nests[index])
@@ -83,51 +82,57 @@ class Product:
         for nest in self._nests[index]:
             if not nest.is_flat:
                 self._tables[nest.name] = first
-                entry = f"{nest.name}[i] = {nest.offset(self._writer, f'({first} + i)')};"
+                entry = f"{nest.name}[i] = {nest.offset(self.writer, f'({first} + i)')};"
                 lines += [f"index_t {nest.name}[{most}];", *block(f"for (int i = 0; i < {count}; i++)", [entry])]
         return lines
 
     def load_a(self, lanes: int = 1) -> str:
         """The element at `(row, k)`, and its neighbours along the operand's fast axis."""
-        return self._load(self._spec.a, self._a, ["(row)", "(k)"], lanes)
+        return self._load(self.spec.a, self._a, ["(row)", "(k)"], lanes)
 
     def load_b(self, lanes: int = 1) -> str:
         """The element at `(k, column)`, and its neighbours along the operand's fast axis."""
-        return self._load(self._spec.b, self._b, ["(k)", "(column)"], lanes)
+        return self._load(self.spec.b, self._b, ["(k)", "(column)"], lanes)
 
     def multiply_add(self, a: str, b: str, total: str) -> str:
         return f"fma({a}, {b}, {total})" if self.sum_dtype.is_float else f"{a} * {b} + {total}"
 
     def epilogue(self, total: str, column: str = "column", lanes: int = 1) -> list[str]:
         """The statements that finish the result at `(row, column)`."""
-        total = self._writer.dialect(lanes).convert(total, self.sum_dtype, self._spec.dtype)
-        point = Point([*self._batch_coordinates, "row", column], lanes)
-        return self._writer.run(self._spec.epilogue, point, accumulator=total)[0]
+        total = self.writer.dialect(lanes).convert(total, self.sum_dtype, self.spec.dtype)
+        return self.writer.run(self.spec.epilogue, self._result(column, lanes), accumulator=total)[0]
 
     def streams(self, column: str) -> list[str]:
         """The addresses at `(row, column)` of the arrays that the epilogue runs through. Write the epilogue first."""
-        point = Point([*self._batch_coordinates, "row", column])
-        operands = [step.operand for step in self._spec.epilogue.instructions if isinstance(step, Load | Store)]
-        streamed = [each for each in operands if each.strides[_ROWS] and each.strides[_COLUMNS] == 1]
-        return [self._writer.address(each, point) for each in streamed]
+        operands = [step.operand for step in self.spec.epilogue.instructions if isinstance(step, Load | Store)]
+        streamed = [
+            each for each in operands if each.strides[len(self.batch)] and each.strides[len(self.batch) + 1] == 1
+        ]
+        return [self.writer.address(each, self._result(column, 1)) for each in streamed]
 
     def template_parts(self) -> dict[str, object]:
         return {
-            "number": self._writer.dialect().type(self.sum_dtype),
+            "number": self.writer.dialect().type(self.sum_dtype),
             "load_a": self.load_a(),
             "load_b": self.load_b(),
             "unravel_batch": self._unravel_batch,
-            "rows": self._writer.size("row_count", self.rows),
-            "columns": self._writer.size("column_count", self.columns),
-            "depth": self._writer.size("depth_count", self.depth),
+            "rows": self.writer.size("row_count", self.rows),
+            "columns": self.writer.size("column_count", self.columns),
+            "depth": self.writer.size("depth_count", self.depth),
+            "span": self.writer.size("span", self.span),
+            "part": "get_group_id(1)" if self.parts > 1 else "0",
         }
 
+    def _result(self, column: str, lanes: int) -> Point:
+        part = ["part"] if self.parts > 1 else []
+        return Point([*self._batch_coordinates, "row", column, *part], lanes, len(self.batch) + 1)
+
     def _load(self, operand: Operand, nests: tuple[Nest, Nest], indices: list[str], lanes: int) -> str:
-        axis, dialect = _fast_axis(*nests), self._writer.dialect(lanes)
+        axis, dialect = _fast_axis(*nests), self.writer.dialect(lanes)
         steps = [nest.strides[0] if nest.is_flat else 1 for nest in nests]
         matrix = Operand(operand.slot, operand.dtype, (*operand.strides[: len(self.batch)], *steps))
         point = Point([*self._batch_coordinates, *map(self._coordinate, nests, indices)], lanes, axis)
-        loaded = dialect.convert(self._writer.load(matrix, point), self._spec.dtype, self.sum_dtype)
+        loaded = dialect.convert(self.writer.load(matrix, point), self.spec.dtype, self.sum_dtype)
         if lanes == 1 or nests[axis].is_flat:
             return loaded
         neighbours = [[*indices] for _ in range(lanes)]
@@ -144,7 +149,7 @@ class Product:
             return index
         if nest.name in self._tables:
             return f"{nest.name}[{index} - {self._tables[nest.name]}]"
-        return nest.offset(self._writer, index)
+        return nest.offset(self.writer, index)
 
 
 def nests_of(spec: MatmulSpec | ContractionSpec) -> tuple[Shape, Shape, Shape]:

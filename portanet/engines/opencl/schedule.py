@@ -2,13 +2,14 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 
 from portanet.dtypes import DType
 from portanet.engines import codegen
-from portanet.engines.codegen import KernelWriter
+from portanet.engines.codegen import WORKSPACE, KernelWriter, Point, can_vectorize
 from portanet.engines.opencl import attention
+from portanet.engines.opencl.matmul import Product
 from portanet.engines.opencl.source import KernelSource
 from portanet.engines.opencl.triangular import cholesky, substitute
 from portanet.engines.optional_specs import (
@@ -18,7 +19,9 @@ from portanet.engines.optional_specs import (
     ContractionSpec,
     TriangularSolveSpec,
 )
+from portanet.engines.scalar import Accumulator, Operand, ScalarProgram, Store
 from portanet.engines.specs import KernelSpec, MatmulSpec
+from portanet.layout import contiguous
 
 
 @dataclass(frozen=True)
@@ -50,10 +53,38 @@ class Schedule(codegen.Schedule[KernelSource]):
         return super().kernels(spec)
 
     def product(self, spec: MatmulSpec | ContractionSpec) -> tuple[list[KernelSource], int]:
-        return [self.matmul(spec, self.writer(spec))], 0
+        """A product with few results and a long depth is cut along the depth, and a second pass adds up the parts."""
+        whole = Product(spec, self.writer(spec))
+        span = self.depth_of_a_part(whole) if spec.dtype.is_float else whole.depth
+        shape, parts = spec.epilogue.shape, -(-whole.depth // span)
+        if parts == 1:
+            return [self.matmul(whole)], 0
+        layout = contiguous((parts, *shape))
+        partials = Operand(WORKSPACE, spec.dtype, (*layout.strides[1:], layout.strides[0]))
+        keeping = ScalarProgram(shape, (Accumulator(spec.dtype), Store(partials, 0)))
+        first = self.matmul(Product(replace(spec, epilogue=keeping), self.writer(spec), span))
+
+        def add_up(writer: KernelWriter, point: Point) -> list[str]:
+            dialect, part = (
+                writer.dialect(point.lanes),
+                Point([*point.coordinates, "part"], point.lanes, len(shape) - 1),
+            )
+            return [
+                f"{dialect.type(spec.dtype)} total = {dialect.literal(0, spec.dtype)};",
+                f"for (int part = 0; part < {writer.size('parts', parts)}; part++)",
+                f"    total += {writer.load(partials, part)};",
+                *writer.run(spec.epilogue, point, accumulator="total")[0],
+            ]
+
+        second = self.for_each(spec, shape, add_up, vectorize=can_vectorize(spec.epilogue), cost=parts)
+        return [first, second], layout.size * spec.dtype.itemsize
 
     @abstractmethod
-    def matmul(self, spec: MatmulSpec | ContractionSpec, writer: KernelWriter) -> KernelSource: ...
+    def depth_of_a_part(self, product: Product) -> int:
+        """How much of the depth one work-group takes."""
+
+    @abstractmethod
+    def matmul(self, product: Product) -> KernelSource: ...
 
     @abstractmethod
     def attention_crew(self, dtype: DType, rows: int) -> attention.Crew:
@@ -69,5 +100,5 @@ class Schedule(codegen.Schedule[KernelSource]):
         self, spec: AttentionSpec | AttentionGradientSpec, write: Callable[..., list[str]], rows: int
     ) -> KernelSource:
         writer, crew = self.writer(spec), self.attention_crew(spec.attention.query.dtype.arithmetic, rows)
-        groups = prod(spec.attention.batch) * -(-rows // (crew.members * crew.lanes))
+        groups = prod(spec.attention.batch) * -(-rows // (crew.members * crew.vectors * crew.lanes))
         return self.finish(spec, writer, write(spec, writer, crew), (groups, 1), crew.members)

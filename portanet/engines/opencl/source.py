@@ -13,7 +13,11 @@ import numpy as np
 from portanet.engines.codegen import KernelWriter, block, fill
 from portanet.engines.opencl.dialect import storage_type
 
-_HALF_HELPER = re.compile(r"\b(?:from_bfloat|to_bfloat|round_to_half)(\d*)\(")
+# The templates that define functions for each vector width, and calls of those.
+_HELPERS = {
+    "half": re.compile(r"\b(?:from_bfloat|to_bfloat|round_to_half)(\d*)\("),
+    "exp": re.compile(r"\binline_(?:exp|erf)(\d*)\("),
+}
 
 
 @dataclass(frozen=True)
@@ -94,5 +98,6 @@ def program_text(kernels: Iterable[KernelSource]) -> str:
         parts.append(template("prefetch"))
     if "report_fault(" in text:
         parts.append(template("fault"))
-    parts += [fill(template("half"), n=lanes) for lanes in sorted(set(_HALF_HELPER.findall(text)))]
+    for name, call in _HELPERS.items():
+        parts += [fill(template(name), n=lanes) for lanes in sorted(set(call.findall(text)))]
     return "\n".join([*parts, text])

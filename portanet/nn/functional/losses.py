@@ -302,14 +302,14 @@ class _Labels:
 
     def loss(self, name: str, surprises: Tensor) -> list[Tensor]:
         """The loss, and what a mean of class indices divides by."""
-        terms = _weighed(self.shares, surprises)
+        losses = _weighed(self.shares, surprises).sum(self.axis)
         weights = None if self.is_soft else self._checked_weights(name)
         if self._reduction != "mean":
-            return [terms.sum(self.axis if self._reduction == "none" else None)]
+            return [losses if self._reduction == "none" else losses.sum()]
         if weights is None:
-            return [terms.sum() / math.prod(with_length(self._shape, self.axis))]
+            return [losses.sum() / math.prod(with_length(self._shape, self.axis))]
         divisor = weights.sum()
-        return [terms.sum() / divisor, divisor]
+        return [losses.sum() / divisor, divisor]
 
     def for_each_term(self, grad: Tensor, *divisor: Tensor) -> Tensor:
         """The cotangent of the terms that `loss` adds up."""

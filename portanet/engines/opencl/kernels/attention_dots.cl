@@ -1,11 +1,14 @@
-// Each of the tile's rows against the owned ones, four at a time to keep the multipliers busy.
-vector $dots[TILE];
-for (int j = 0; j < TILE; j += 4) {
-    vector sums[4] = {(vector)0, (vector)0, (vector)0, (vector)0};
+// Each of the tile's rows against the owned ones, several at a time to keep the multipliers busy.
+vector $dots[TILE][VECTORS];
+for (int j = 0; j < TILE; j += SUMS) {
+    vector sums[SUMS][VECTORS];
+    #pragma unroll
+    for (int i = 0; i < SUMS; i++) EACH_VECTOR sums[i][v] = (vector)0;
+    #pragma unroll 2
     for (int d = 0; d < $width; d++) {
         #pragma unroll
-        for (int i = 0; i < 4; i++) sums[i] = fma((vector)$tile[j + i][d], $owned[d], sums[i]);
+        for (int i = 0; i < SUMS; i++) EACH_VECTOR sums[i][v] = fma((vector)$tile[j + i][d], $owned[d][v], sums[i][v]);
     }
     #pragma unroll
-    for (int i = 0; i < 4; i++) $dots[j + i] = sums[i];
+    for (int i = 0; i < SUMS; i++) EACH_VECTOR $dots[j + i][v] = sums[i][v]$after;
 }

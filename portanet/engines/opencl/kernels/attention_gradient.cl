@@ -2,14 +2,11 @@ $setup
 
 // With p the softmax of the scores, a score's gradient is p · (grad·value − grad·out). That is symmetric in the two
 // sides, so one kernel serves both: `deep` is the queries or the keys, and `wide` the cotangents or the values.
-vector deep[DEPTH], deep_grad[DEPTH], wide[VALUE_DEPTH], wide_grad[VALUE_DEPTH];
-for (int d = 0; d < DEPTH; d++) {
-    deep[d] = $load_deep;
-    deep_grad[d] = (vector)0;
-}
-for (int d = 0; d < VALUE_DEPTH; d++) {
-    wide[d] = $load_wide;
-    wide_grad[d] = (vector)0;
+vector deep[DEPTH][VECTORS], deep_grad[DEPTH][VECTORS], wide[VALUE_DEPTH][VECTORS], wide_grad[VALUE_DEPTH][VECTORS];
+for (int v = 0; v < VECTORS; v++) {
+    $load
+    for (int d = 0; d < DEPTH; d++) deep_grad[d][v] = (vector)0;
+    for (int d = 0; d < VALUE_DEPTH; d++) wide_grad[d][v] = (vector)0;
 }
 
 for (index_t front = begin; front < end; front += TILE) {
@@ -18,9 +15,14 @@ for (index_t front = begin; front < end; front += TILE) {
     $slopes
     for (int j = 0; j < TILE; j++) {
         const index_t other = min(front + j, others - 1);
-        scores[j] = exp(scores[j] - $peak) * $share;
-        slopes[j] = scores[j] * (slopes[j] - $dot) * $scale;
+        EACH_VECTOR {
+            scores[j][v] = $exp(scores[j][v] - $peak) * $share;
+            slopes[j][v] = scores[j][v] * (slopes[j][v] - $dot) * $scale;
+        }
     }
     $mix
 }
-$store
+
+for (int v = 0; v < VECTORS; v++) {
+    $store
+}

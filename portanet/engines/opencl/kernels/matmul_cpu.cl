@@ -26,7 +26,8 @@ __local number scratch[SCRATCH] __attribute__((aligned(64)));
 #define PANEL(k, c) (scratch + ((c) / TILE_COLUMNS * $block_depth + (k)) * TILE_COLUMNS + (c) % TILE_COLUMNS)
 #define SUMS(r) (scratch + ($block_depth + (r)) * $block_columns)
 
-const index_t rows = $rows, columns = $columns, depth = $depth;
+const index_t rows = $rows, columns = $columns;
+const index_t part = $part, start = part * $span, stop = min(start + $span, (index_t)$depth);
 const index_t row_blocks = (rows + $block_rows - 1) / $block_rows;
 const index_t column_blocks = (columns + $block_columns - 1) / $block_columns;
 const index_t block = get_global_id(0);
@@ -39,8 +40,8 @@ const int width = min(columns - left, (index_t)$block_columns);
 const int padded_width = (width + TILE_COLUMNS - 1) / TILE_COLUMNS * TILE_COLUMNS;
 $tabulate_block
 
-for (index_t front = 0; front < depth; front += $block_depth) {
-    const int slab = min(depth - front, (index_t)$block_depth);
+for (index_t front = start; front < stop; front += $block_depth) {
+    const int slab = min(stop - front, (index_t)$block_depth);
     $tabulate_slab
 
     // Pack B: whole vectors first, then what is left of the slab one number at a time.
@@ -49,20 +50,10 @@ for (index_t front = 0; front < depth; front += $block_depth) {
     if (B_RUNS_DEEP) {
         for (int c = 0; c < vector_width; c += LANES) {
             for (int k = 0; k < vector_depth; k += LANES) {
-                vector square[LANES], dealt[LANES];
+                vector square[LANES];
                 #pragma unroll
                 for (int i = 0; i < LANES; i++) square[i] = B_RUN(front + k, min(left + c + i, columns - 1));
-                // Dealing even and odd lanes into two piles, log2(LANES) times, transposes a square.
-                #pragma unroll
-                for (int round = 1; round < LANES; round *= 2) {
-                    #pragma unroll
-                    for (int i = 0; i < LANES / 2; i++) {
-                        dealt[i] = (vector)(square[2 * i].even, square[2 * i + 1].even);
-                        dealt[i + LANES / 2] = (vector)(square[2 * i].odd, square[2 * i + 1].odd);
-                    }
-                    #pragma unroll
-                    for (int i = 0; i < LANES; i++) square[i] = dealt[i];
-                }
+                $transpose_square
                 #pragma unroll
                 for (int i = 0; i < LANES; i++) vstore$n(square[i], 0, PANEL(k + i, c));
             }
@@ -77,7 +68,7 @@ for (index_t front = 0; front < depth; front += $block_depth) {
             *PANEL(k, c) = B(front + k, min(left + c, columns - 1));
 
     for (int r = 0; r < height; r += TILE_ROWS) {
-        // Pack A, keeping its fast axis fast. Plain rows are read where they lie, so that waiting for them overlaps.
+        // Pack A, keeping its fast axis fast. Or else read it where it lies, so that waiting for it overlaps.
         int packed = A_IN_PLACE ? slab : 0;
         if (A_RUNS_DEEP) {
             for (; packed + LANES <= slab; packed += LANES) {
@@ -96,10 +87,10 @@ for (index_t front = 0; front < depth; front += $block_depth) {
             for (int i = 0; i < TILE_ROWS; i++)
                 a_tile[i * A_ROW_STEP + packed * A_DEPTH_STEP] = A(min(top + r + i, rows - 1), front + packed);
 
-        const int sums_row = depth > $block_depth ? r : 0;  // with one slab, no sums need outlive their rows
+        const int sums_row = $span > $block_depth ? r : 0;  // with one slab, no sums need outlive their rows
         for (int c = 0; c < width; c += TILE_COLUMNS) {
             // The epilogue's arrays can come in from memory while this tile is multiplied.
-            for (int i = 0; front + slab == depth && i < TILE_ROWS; i++) {
+            for (int i = 0; front + slab == stop && i < TILE_ROWS; i++) {
                 const index_t row = min(top + r + i, rows - 1);
                 $prefetch
             }
@@ -128,13 +119,13 @@ for (index_t front = 0; front < depth; front += $block_depth) {
             for (int i = 0; i < TILE_ROWS; i++) {
                 #pragma unroll
                 for (int j = 0; j < TILE_VECTORS; j++) {
-                    if (front > 0) tile[i][j] += vload$n(j, SUMS(sums_row + i) + c);
+                    if (front > start) tile[i][j] += vload$n(j, SUMS(sums_row + i) + c);
                     vstore$n(tile[i][j], j, SUMS(sums_row + i) + c);
                 }
             }
         }
 
-        if (front + slab < depth) continue;
+        if (front + slab < stop) continue;
         for (int i = 0; i < min((int)TILE_ROWS, height - r); i++) {
             const index_t row = top + r + i;
             __local const number *finished = SUMS(sums_row + i);

@@ -17,7 +17,8 @@ enum {
 __local number a_slab[SLAB][TILE_ROWS + 1];
 __local number b_slab[SLAB][TILE_COLUMNS + 1];
 
-const index_t rows = $rows, columns = $columns, depth = $depth;
+const index_t rows = $rows, columns = $columns;
+const index_t part = $part, start = part * $span, stop = min(start + $span, (index_t)$depth);
 const index_t row_tiles = (rows + TILE_ROWS - 1) / TILE_ROWS;
 const index_t column_tiles = (columns + TILE_COLUMNS - 1) / TILE_COLUMNS;
 const index_t tile = get_group_id(0);
@@ -34,16 +35,16 @@ for (int i = 0; i < OWN_ROWS; i++) {
     for (int j = 0; j < OWN_COLUMNS; j++) sums[i][j] = 0;
 }
 
-for (index_t front = 0; front < depth; front += SLAB) {
+for (index_t front = start; front < stop; front += SLAB) {
     for (int turn = 0; turn < SLAB * OWN_ROWS / SIDE; turn++) {
         const int at = turn * SIDE * SIDE + member;
         const int k = A_RUNS_DEEP ? at % SLAB : at / TILE_ROWS, r = A_RUNS_DEEP ? at / SLAB : at % TILE_ROWS;
-        a_slab[k][r] = top + r < rows && front + k < depth ? A(top + r, front + k) : 0;
+        a_slab[k][r] = top + r < rows && front + k < stop ? A(top + r, front + k) : 0;
     }
     for (int turn = 0; turn < SLAB * OWN_COLUMNS / SIDE; turn++) {
         const int at = turn * SIDE * SIDE + member;
         const int k = B_RUNS_DEEP ? at % SLAB : at / TILE_COLUMNS, c = B_RUNS_DEEP ? at / SLAB : at % TILE_COLUMNS;
-        b_slab[k][c] = left + c < columns && front + k < depth ? B(front + k, left + c) : 0;
+        b_slab[k][c] = left + c < columns && front + k < stop ? B(front + k, left + c) : 0;
     }
     barrier(CLK_LOCAL_MEM_FENCE);
 

@@ -1,0 +1,253 @@
+"""Cuts a reduction or a `RowSpec` into sweeps along its rows, for a schedule to put loops around.
+
+A sweep needs the totals of the sweeps before it, and computes anew from memory whatever else it needs. What is the same
+all along a row is computed before the loop. If rows are too few to keep a device busy, they are cut into parts and each
+sweep gets a pass of its own: it leaves its parts' totals in the workspace, and later passes begin by combining those.
+"""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import compress
+from math import prod
+from typing import NamedTuple, TypeAlias
+
+from portanet.engines.codegen.text import block
+from portanet.engines.codegen.writer import WORKSPACE, KernelWriter, Point
+from portanet.engines.optional_specs import RowSpec
+from portanet.engines.scalar import (
+    Accumulator,
+    Check,
+    Combine,
+    Constant,
+    Index,
+    Instruction,
+    Load,
+    Operand,
+    Reduction,
+    ScalarProgram,
+    Store,
+    renumbered,
+    sources,
+)
+from portanet.engines.specs import ReduceSpec, identity
+from portanet.layout import Shape, contiguous
+
+Values: TypeAlias = Mapping[int, str]  # source text for registers, by their numbers in the whole program
+
+
+class Total(NamedTuple):
+    """A `Combine`, with its register's number."""
+
+    number: int
+    reduction: Reduction
+    identity: float
+
+    @property
+    def name(self) -> str:
+        return f"total_{self.number}"
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    """Some of a program's instructions. It is given the registers `needs`, and gives back those in `gives`."""
+
+    program: ScalarProgram
+    needs: Sequence[int]
+    gives: Mapping[int, int]
+    prefix: str
+
+    def run(self, writer: KernelWriter, point: Point, values: Values) -> tuple[list[str], Values]:
+        lines, registers = writer.statements(self.program, point, [values[each] for each in self.needs], self.prefix)
+        return lines, {number: registers[at] for number, at in self.gives.items()}
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """A loop over `shape` for each row: over the pass's own part of it, unless it `combines_parts`."""
+
+    shape: Shape
+    totals: Sequence[Total]
+    before: Excerpt
+    """Runs once for a row, on the earlier totals."""
+    visit: Callable[[KernelWriter, Point, Values], tuple[list[str], list[str]]]
+    """From what `before` gave, the statements at one point, and a term for each total."""
+    can_vectorize: bool
+    combines_parts: bool = False
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One launch, over `parts` parts of every row."""
+
+    parts: int
+    sweeps: Sequence[Sweep]
+    finish: Callable[[KernelWriter, Point, Values], list[str]]
+    """From the totals, the statements that end a row. They may use the variable `part`."""
+    can_vectorize: bool
+
+    @property
+    def totals(self) -> list[Total]:
+        return [total for sweep in self.sweeps for total in sweep.totals]
+
+
+class Rows:
+    """There are `kept` rows, each of the shape `reduced`, and their totals are of `dtype`."""
+
+    def __init__(self, spec: RowSpec | ReduceSpec) -> None:
+        self.spec = spec
+        as_rows = spec if isinstance(spec, RowSpec) else _as_rows(spec)
+        self._program, self._steps = as_rows.program, as_rows.program.instructions
+        self.kept, self.reduced = self._program.shape[: as_rows.row_axes], self._program.shape[as_rows.row_axes :]
+        self.dtype = next(step.dtype for step in self._steps if isinstance(step, Combine))
+        self._varies: list[bool] = []
+        self._depths: list[int] = []  # how many sweeps must come before each register
+        for step in self._steps:
+            strides = step.strides if isinstance(step, Index) else _strides(step)
+            is_from_terms = not isinstance(step, Combine) and any(self._varies[each] for each in sources(step))
+            self._varies.append(any(strides[len(self.kept) :]) or is_from_terms)
+            self._depths.append(
+                max([self._depths[each] for each in sources(step)], default=0) + isinstance(step, Combine)
+            )
+        read = {each for step in self._steps for each in sources(step)}
+        effects = [at for at, step in enumerate(self._steps) if isinstance(step, Store | Check) and at not in read]
+        self._row_effects = [at for at in effects if not self._varies[at]]
+        self._sweeps = self._cut([at for at in effects if self._varies[at]])
+
+    @property
+    def count(self) -> int:
+        return prod(self.kept)
+
+    @property
+    def length(self) -> int:
+        return prod(self.reduced)
+
+    @property
+    def sweep_count(self) -> int:
+        return len(self._sweeps)
+
+    @property
+    def terms_adjoin(self) -> bool:
+        """Whether it is the terms of one row that lie side by side in memory, rather than neighbouring rows."""
+        last_kept, votes = len(self.kept) - 1, 0
+        for strides in filter(None, map(_strides, self._steps)):
+            elements = prod(compress(self._program.shape, strides))
+            votes += elements * ((abs(strides[-1]) == 1) - (abs(strides[last_kept]) == 1))
+        return votes >= 0
+
+    def passes(self, parts: int) -> tuple[list[Pass], int]:
+        """The launches for rows that are cut into so many parts, and the bytes of workspace that they share."""
+        ending = self._excerpt(self._row_effects, "row_", varying=False)
+
+        def end_row(writer: KernelWriter, row: Point, totals: Values) -> list[str]:
+            return ending.run(writer, row, totals)[0]
+
+        if parts == 1:
+            return [Pass(1, self._sweeps, end_row, can_vectorize(ending.program))], 0
+        places = {total.number: str(at) for at, total in enumerate(t for sweep in self._sweeps for t in sweep.totals)}
+        layout = contiguous((len(places), parts, *self.kept))
+        partials = Operand(WORKSPACE, self.dtype, layout.strides)
+
+        def place(total: Total, row: Sequence[str], part: str, lanes: int) -> Point:
+            return Point([places[total.number], part, *row], lanes)
+
+        def combining(sweeps: Sequence[Sweep]) -> list[Sweep]:
+            totals = [total for sweep in sweeps for total in sweep.totals]
+
+            def visit(writer: KernelWriter, at: Point, values: Values) -> tuple[list[str], list[str]]:
+                *row, part = at.coordinates
+                register = writer.dialect(at.lanes).type(self.dtype)
+                names = [f"part_of_{total.name}" for total in totals]
+                loads = [writer.load(partials, place(total, row, part, at.lanes)) for total in totals]
+                return [f"const {register} {name} = {load};" for name, load in zip(names, loads, strict=True)], names
+
+            return [Sweep((parts,), totals, self._excerpt([], "", varying=False), visit, True, True)] if totals else []
+
+        def leaving(totals: Sequence[Total]) -> Callable[[KernelWriter, Point, Values], list[str]]:
+            return lambda writer, row, values: [
+                line
+                for total in totals
+                for line in writer.store(
+                    partials, place(total, row.coordinates, "part", row.lanes), values[total.number]
+                )
+            ]
+
+        def end_row_once(writer: KernelWriter, row: Point, totals: Values) -> list[str]:
+            return block("if (part == 0)", end_row(writer, row, totals))
+
+        passes = [
+            Pass(parts, [*combining(self._sweeps[:at]), sweep], leaving(sweep.totals), True)
+            for at, sweep in enumerate(self._sweeps)
+        ]
+        if not self._sweeps[-1].totals:
+            passes[-1] = replace(passes[-1], finish=end_row_once, can_vectorize=can_vectorize(ending.program))
+        elif self._row_effects:
+            passes.append(Pass(1, combining(self._sweeps), end_row, can_vectorize(ending.program)))
+        return passes, layout.size * self.dtype.itemsize
+
+    def _cut(self, effects: Sequence[int]) -> list[Sweep]:
+        """Every store along the rows is in the last sweep, so that it may overwrite what the others read."""
+        combines = {at: step for at, step in enumerate(self._steps) if isinstance(step, Combine)}
+        count = max([self._depths[at] for at in combines] + [self._depths[at] + 1 for at in effects])
+        return [
+            self._sweep(
+                {at: step for at, step in combines.items() if self._depths[at] == depth},
+                effects if depth == count else [],
+                f"sweep{depth}_",
+            )
+            for depth in range(1, count + 1)
+        ]
+
+    def _sweep(self, combines: Mapping[int, Combine], effects: Sequence[int], prefix: str) -> Sweep:
+        terms = [step.source for step in combines.values()]
+        along = self._excerpt([*terms, *effects], prefix, varying=True)
+
+        def visit(writer: KernelWriter, at: Point, values: Values) -> tuple[list[str], list[str]]:
+            if at.axis == -1:  # the lanes share a row
+                splat = writer.dialect(at.lanes).splat
+                values = {each: splat(values[each], self._steps[each].dtype.arithmetic) for each in along.needs}
+            lines, registers = along.run(writer, at, values)
+            return lines, [registers[each] for each in terms]
+
+        totals = [Total(at, step.reduction, identity(step.reduction, self.dtype)) for at, step in combines.items()]
+        before = self._excerpt(along.needs, f"{prefix}row_", varying=False)
+        return Sweep(
+            self.reduced, totals, before, visit, can_vectorize(along.program) and can_vectorize(before.program)
+        )
+
+    def _excerpt(self, wanted: Collection[int], prefix: str, *, varying: bool) -> Excerpt:
+        """What computes `wanted`: at each point from a row's own values, or for each row from its totals."""
+
+        def is_given(at: int) -> bool:
+            step = self._steps[at]
+            return not (self._varies[at] or isinstance(step, Constant)) if varying else isinstance(step, Combine)
+
+        used = set(wanted)
+        for at in reversed(range(len(self._steps))):
+            if at in used and not is_given(at):
+                used.update(sources(self._steps[at]))
+        numbers = {at: new for new, at in enumerate(sorted(used))}
+        steps = [
+            Accumulator(self._steps[at].dtype.arithmetic) if is_given(at) else renumbered(self._steps[at], numbers)
+            for at in numbers
+        ]
+        program = ScalarProgram(self._program.shape, tuple(steps))
+        if not varying:
+            program = program.over(self.kept, [strides[: len(self.kept)] for strides in program.strides()])
+        return Excerpt(program, list(filter(is_given, numbers)), {at: numbers[at] for at in wanted}, prefix)
+
+
+def can_vectorize(program: ScalarProgram) -> bool:
+    return not any(isinstance(step, Check) for step in program.instructions)
+
+
+def _strides(step: Instruction) -> tuple[int, ...]:
+    return step.operand.strides if isinstance(step, Load | Store) else ()
+
+
+def _as_rows(spec: ReduceSpec) -> RowSpec:
+    terms, still = spec.terms.instructions, (0,) * len(spec.reduced_shape)
+    epilogue = spec.epilogue.over(spec.terms.shape, [strides + still for strides in spec.epilogue.strides()])
+    numbers = range(len(terms), len(terms) + len(epilogue.instructions))
+    total = Combine(spec.reduction, spec.dtype, len(terms) - 1)
+    rest = [total if isinstance(step, Accumulator) else renumbered(step, numbers) for step in epilogue.instructions]
+    return RowSpec(ScalarProgram(spec.terms.shape, (*terms, *rest)), len(spec.epilogue.shape))

@@ -1,0 +1,188 @@
+"""Chooses the tiles and blocks of `kernels/matmul_cpu.cl`, which explains them, and fills it in."""
+
+from dataclasses import dataclass
+from math import prod
+from typing import NamedTuple
+
+from portanet.engines.codegen import can_vectorize, fill, walk
+from portanet.engines.opencl.matmul import Product
+from portanet.engines.opencl.source import constants, template
+from portanet.layout import round_up
+
+# Times, as the number of multiply-adds that take as long.
+_WAKING_A_THREAD = 1 << 18
+_A_SECOND_PASS = 1 << 20
+_PACKING_A_NUMBER = 12
+_ADDING_A_PART = 48
+
+_MOST_SCRATCH_BYTES = 256 << 10
+_LONGEST_TABLE = 1024
+_MOST_COLUMN_DEPTH = 128
+_SUMS_IN_FLIGHT = 8  # fewer leave the multipliers waiting for their own results
+_PAGE = 4096
+
+
+class CpuTiles(NamedTuple):
+    """The register tile of a wide product, and how much is packed at a time."""
+
+    rows: int
+    vectors: int
+    depth: int = 256
+    panel_kilobytes: int = 128
+    """What stays in an L2 cache while the operands and the epilogue stream through it."""
+    packs_aliased_rows: bool = True
+    """Rows of A that lie whole pages apart compete for one set of the L1 cache, which hurts unless it has many ways."""
+
+    @classmethod
+    def for_vectors(cls, vector_bytes: int) -> "CpuTiles":
+        """As many sums as the registers hold beside the operands."""
+        return {16: cls(4, 3), 32: cls(6, 2), 64: cls(6, 4, packs_aliased_rows=False)}[vector_bytes]
+
+
+class _Block(NamedTuple):
+    """One work-item's part of a matrix product, and the depth that it packs at a time."""
+
+    rows: int
+    columns: int
+    depth: int
+
+
+@dataclass
+class Blocking:
+    product: Product
+    tiles: CpuTiles
+    vector_bytes: int
+    compute_units: int
+    local_memory: int
+
+    def __post_init__(self) -> None:
+        itemsize = self.product.sum_dtype.itemsize
+        self._lanes = self.vector_bytes // itemsize
+        self._tile_rows, self._tile_vectors = self._register_tile()
+        room = min(self.local_memory, _MOST_SCRATCH_BYTES) // itemsize
+        self._most_depth = self.tiles.depth if room >= 1 << 15 else 32
+        if not self.product.a_runs_deep:  # the cache lines of one tile must still be there for the next
+            self._most_depth = min(self._most_depth, _MOST_COLUMN_DEPTH)
+        self._scratch = room - self._most_depth * round_up(self._tile_rows, self._lanes)
+        work = prod(self.product.spec.epilogue.shape) * self.product.depth
+        self._cores = min(self.compute_units, max(1, work // _WAKING_A_THREAD))
+
+    def best_span(self) -> int:
+        """The depth of a part. Cutting the depth keeps the cores busy with no operand packed twice."""
+        depth, results = self.product.depth, prod(self.product.spec.epilogue.shape)
+
+        def time(span: int) -> int:
+            parts = -(-depth // span)
+            joining = _A_SECOND_PASS + _ADDING_A_PART * results * parts // self._cores if parts > 1 else 0
+            return self._time(self._best_block(span), span) + joining
+
+        counts = [1 << power for power in range(1, self._cores.bit_length())] + [self._cores]
+        return min(
+            [depth, *[round_up(-(-depth // count), self._lanes) for count in counts if depth > count * self._lanes]],
+            key=time,
+        )
+
+    def kernel(self) -> tuple[list[str], int]:
+        """The body, and the number of blocks."""
+        product, writer, lanes = self.product, self.product.writer, self._lanes
+        block = self._best_block(product.span)
+
+        def finish_columns(coordinates: list[str], width: int) -> list[str]:
+            place = f"finished + ({coordinates[0]} - left)"
+            return product.epilogue(f"vload{width}(0, {place})" if width > 1 else f"*({place})", coordinates[0], width)
+
+        epilogue_lanes = lanes if can_vectorize(product.spec.epilogue) else 1
+        padding = round_up(self._tile_rows, lanes)  # a packed vector may reach past the last row
+        text = fill(
+            template("matmul_cpu"),
+            tabulate_block=product.tabulate("row", "top", "height + PADDED_ROWS", _LONGEST_TABLE + padding)
+            + product.tabulate("column", "left", "width", _LONGEST_TABLE),
+            tabulate_slab=product.tabulate("k", "front", "slab", self._most_depth),
+            **product.template_parts(),
+            n=lanes,
+            vector=writer.dialect(lanes).type(product.sum_dtype),
+            constants=constants(
+                LANES=lanes,
+                TILE_ROWS=self._tile_rows,
+                TILE_VECTORS=self._tile_vectors,
+                MOST_DEPTH=self._most_depth,
+                SCRATCH=self._scratch,
+                A_IN_PLACE=self._reads_a_in_place(block),
+                A_RUNS_DEEP=product.a_runs_deep,
+                B_RUNS_DEEP=product.b_runs_deep,
+            ),
+            transpose_square=template("transpose").splitlines(),
+            load_a_run=product.load_a(lanes),
+            load_b_run=product.load_b(lanes),
+            block_rows=writer.size("block_rows", block.rows),
+            block_columns=writer.size("block_columns", block.columns),
+            block_depth=writer.size("block_depth", block.depth),
+            multiply_add=product.multiply_add("a", "b[j]", "tile[i][j]"),
+            epilogue=walk(
+                writer, (product.columns,), ("left", "left + width"), "column", epilogue_lanes, finish_columns
+            ),
+            prefetch=[f"PREFETCH({address});" for address in product.streams("(left + c)")],
+        )
+        return text.splitlines(), self._count(block)
+
+    def _register_tile(self) -> tuple[int, int]:
+        """The tile with the least padding. Unless the kernel is for these sizes alone, there are only two."""
+        product, (most_rows, widest, *_) = self.product, self.tiles
+        columns = -(-product.columns // self._lanes)
+        if not product.writer.specialize:
+            return (most_rows, widest) if columns > 1 else (_SUMS_IN_FLIGHT, 1)
+        # Each row of a tile costs a load, so of tiles with equal padding the widest is best.
+        vectors = min(range(1, widest + 1), key=lambda vectors: round_up(columns, vectors) * (1 + 0.25 / vectors**2))
+        tallest = max(most_rows, min(most_rows * widest // vectors, _SUMS_IN_FLIGHT))
+        return -(-product.rows // -(-product.rows // tallest)), vectors
+
+    def _reads_a_in_place(self, block: _Block) -> bool:
+        product = self.product
+        if product.spec.a.dtype is not product.sum_dtype:
+            return False
+        if product.a_runs_deep:
+            return not (self.tiles.packs_aliased_rows and product.a_row_bytes % _PAGE == 0)
+        # Each step down a column is another cache line, so packing pays as soon as a few panels share it.
+        return product.writer.specialize and block.columns <= 2 * self._tile_vectors * self._lanes
+
+    def _best_block(self, span: int) -> _Block:
+        product, tile_rows, tile_columns = self.product, self._tile_rows, self._tile_vectors * self._lanes
+
+        def even_parts(total: int, longest: int, unit: int) -> list[int]:
+            fewest = -(-total // (longest // unit * unit))
+            return [round_up(-(-total // count), unit) for count in range(fewest, fewest + self._cores + 1)]
+
+        # If the depth needs several slabs anyway, columns of A are read faster in shorter ones.
+        deepest = self._most_depth if product.a_runs_deep or span <= self._most_depth else self._most_depth // 2
+        depth = even_parts(span, deepest, self._lanes)[0]
+        is_one_slab = depth >= span
+
+        def widest(rows: int) -> int:
+            """Scratch holds B's panels and the sums: the whole block's between slabs, or with one slab, a tile's."""
+            fits = self._scratch // (depth + (tile_rows if is_one_slab else rows))
+            fits = min(fits, _LONGEST_TABLE) if product.is_nested("column") else fits
+            return min(
+                fits, max((self.tiles.panel_kilobytes << 10) // product.sum_dtype.itemsize // depth, tile_columns)
+            )
+
+        tallest = _LONGEST_TABLE if product.is_nested("row") else product.rows + tile_rows
+        if is_one_slab:
+            heights = [tallest]
+        else:  # narrow blocks have room for more rows
+            widths = range(tile_columns, widest(tile_rows) + 1, tile_columns)
+            heights = [min(self._scratch // width - depth, tallest) for width in widths]
+        candidates = [
+            _Block(rows, columns, depth)
+            for rows in sorted({rows for height in heights for rows in even_parts(product.rows, height, tile_rows)})
+            for columns in even_parts(product.columns, widest(rows), tile_columns)
+        ]
+        return min(candidates, key=lambda block: self._time(block, span))
+
+    def _time(self, block: _Block, span: int) -> int:
+        """Counting idle cores, padding, and operands packed more than once."""
+        turns = -(-self._count(block) * -(-self.product.depth // span) // self._cores)
+        return turns * span * (block.rows * block.columns + _PACKING_A_NUMBER * (block.rows + block.columns))
+
+    def _count(self, block: _Block) -> int:
+        product = self.product
+        return prod(product.batch) * -(-product.rows // block.rows) * -(-product.columns // block.columns)

@@ -1,0 +1,148 @@
+"""Fills `kernels/rows_cpu.cl`, which explains the loops."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from portanet.engines.codegen import KernelWriter, Pass, Point, Rows, Sweep, Total, block, fill, walk
+from portanet.engines.opencl.dialect import storage_type
+from portanet.engines.opencl.source import template
+
+MOST_ROWS_IN_A_BLOCK = 1024
+LONGEST_RUNNING_SUM = 1024  # a longer one loses too many digits
+_PREFETCHED_STREAMS = 16
+
+
+def lanes_share_a_row(rows: Rows, lanes: int) -> bool:
+    """Rows that are shorter than a vector are better gathered, one into each lane."""
+    return rows.terms_adjoin and not rows.reduced[-1] < lanes <= rows.kept[-1]
+
+
+def stretch_of(rows: Rows, lanes: int) -> int:
+    if not lanes_share_a_row(rows, lanes):
+        return _PREFETCHED_STREAMS if rows.length > 2 * _PREFETCHED_STREAMS else 2 * _PREFETCHED_STREAMS
+    return LONGEST_RUNNING_SUM * (lanes if rows.reduced[-1] >= lanes else 1)
+
+
+@dataclass(frozen=True)
+class RowLoops:
+    rows: Rows
+    writer: KernelWriter
+    lanes: int
+
+    def body(self, work: Pass, *, span: int, share: int, block_rows: int) -> list[str]:
+        writer, dtype = self.writer, self.rows.dtype
+        terms = f"(index_t){writer.size('terms', self.rows.length)}"
+        length = writer.size("span", span) if work.parts > 1 else ""
+
+        def finish(row: list[str], lanes: int) -> list[str]:
+            lines, totals = self._read(work.totals, row, lanes)
+            return lines + work.finish(writer, Point(row, lanes), totals)
+
+        is_in_vectors = work.can_vectorize and not lanes_share_a_row(self.rows, self.lanes)
+        sweeps: list[str] = []
+        earlier: list[Total] = []
+        for sweep in work.sweeps:
+            sweeps += self._sweep(sweep, earlier)
+            earlier += sweep.totals
+        return fill(
+            template("rows_cpu"),
+            first_term=f"part * {length}" if length else "0",
+            last_term=f"min(first_term + {length}, {terms})" if length else terms,
+            rows=writer.size("row_count", self.rows.count),
+            share=writer.size("share", share),
+            block=writer.size("block", block_rows),
+            declare_totals=[f"{storage_type(dtype)} {total.name}[{MOST_ROWS_IN_A_BLOCK}];" for total in work.totals],
+            clear_totals=[f"{total.name}[row] = {self._identity(total, 1)};" for total in work.totals],
+            sweeps=sweeps,
+            finish=block(
+                "", walk(writer, self.rows.kept, ("top", "bottom"), "i", self.lanes if is_in_vectors else 1, finish)
+            ),
+        ).splitlines()
+
+    def _sweep(self, sweep: Sweep, earlier: list[Total]) -> list[str]:
+        writer, dtype = self.writer, self.rows.dtype
+        lanes = self.lanes if sweep.can_vectorize else 1
+        if lanes_share_a_row(self.rows, self.lanes):
+            row_lanes, term_lanes = 1, 1 if sweep.combines_parts else lanes
+        else:
+            row_lanes, term_lanes = lanes, 1
+
+        def one_row(row: list[str], width: int) -> list[str]:
+            needed = [total for total in earlier if total.number in sweep.before.needs]
+            lines, known = self._read(needed, row, width)
+            before, values = sweep.before.run(writer, Point(row, width), known)
+
+            def one_term(term: list[str], term_width: int) -> list[str]:
+                point = Point(row + term, max(width, term_width), -1 if row_lanes == 1 else len(row) - 1)
+                statements, terms = sweep.visit(writer, point, values)
+                running = "lanes_of" if term_width > 1 else "running"
+                return statements + [
+                    self._take_in(total, f"{running}_{total.name}", each, point.lanes)
+                    for total, each in zip(sweep.totals, terms, strict=True)
+                ]
+
+            lines += before + [self._declare(total, "running", width) for total in sweep.totals]
+            lines += [self._declare(total, "lanes_of", term_lanes) for total in sweep.totals if term_lanes > 1]
+            lines += walk(
+                writer, sweep.shape, ("front", "back"), "p" if sweep.combines_parts else "r", term_lanes, one_term
+            )
+            so_far, names = self._read(sweep.totals, row, width)
+            lines += so_far
+            for total in sweep.totals:
+                running = f"running_{total.name}"
+                lines += self._fold(total, term_lanes) if term_lanes > 1 else []
+                lines.append(self._take_in(total, running, names[total.number], width))
+                lines += writer.dialect(width).store(total.name, self._place(row), "1", dtype, running)
+            return lines
+
+        first, last = (
+            ("0", writer.size("parts", sweep.shape[0])) if sweep.combines_parts else ("first_term", "last_term")
+        )
+        stretch = stretch_of(
+            self.rows, self.lanes if sweep.can_vectorize or not lanes_share_a_row(self.rows, self.lanes) else 1
+        )
+        length = writer.size(f"stretch{len(earlier)}", stretch)
+        return block(
+            f"for (index_t front = {first}; front < {last}; front += {length})",
+            [
+                f"const index_t back = min(front + {length}, (index_t){last});",
+                *walk(writer, self.rows.kept, ("top", "bottom"), "i", row_lanes, one_row),
+            ],
+        )
+
+    def _fold(self, total: Total, lanes: int) -> list[str]:
+        """Fold the lanes in half until two are left, and take those into the row's running total."""
+        lines, wide = [], f"lanes_of_{total.name}"
+        while lanes > 2:
+            lanes //= 2
+            halves = self.writer.apply(total.reduction, self.rows.dtype, f"{wide}.lo", f"{wide}.hi", lanes=lanes)
+            wide = f"folded{lanes}_{total.name}"
+            lines.append(f"const {self.writer.dialect(lanes).type(self.rows.dtype)} {wide} = {halves};")
+        last = [self.writer.dialect(2).lane(wide, lane, self.rows.dtype) for lane in range(2)]
+        return lines + [self._take_in(total, f"running_{total.name}", each, 1) for each in last]
+
+    def _read(self, totals: Sequence[Total], row: list[str], lanes: int) -> tuple[list[str], dict[int, str]]:
+        dialect, dtype = self.writer.dialect(lanes), self.rows.dtype
+        names = {total.number: f"own_{total.name}" for total in totals}
+        loads = [dialect.load(total.name, self._place(row), "1", dtype) for total in totals]
+        return [
+            f"const {dialect.type(dtype)} {name} = {load};" for name, load in zip(names.values(), loads, strict=True)
+        ], names
+
+    def _place(self, row: list[str]) -> str:
+        """Where a row stands in its block."""
+        flat = row[0]
+        for axis, coordinate in enumerate(row[1:], 1):
+            flat = f"({flat} * {self.writer.size(f'i{axis}_count', self.rows.kept[axis])} + {coordinate})"
+        return f"({flat} - top)"
+
+    def _declare(self, total: Total, role: str, lanes: int) -> str:
+        return (
+            f"{self.writer.dialect(lanes).type(self.rows.dtype)} {role}_{total.name} = {self._identity(total, lanes)};"
+        )
+
+    def _identity(self, total: Total, lanes: int) -> str:
+        return self.writer.dialect(lanes).literal(total.identity, self.rows.dtype)
+
+    def _take_in(self, total: Total, running: str, term: str, lanes: int) -> str:
+        return f"{running} = {self.writer.apply(total.reduction, self.rows.dtype, running, term, lanes=lanes)};"
