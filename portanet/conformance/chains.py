@@ -70,6 +70,8 @@ class _Chain:
         moves = [self._map, self._map, self._combine, self._combine, self._combine]
         if self._known[source].ndim:
             moves += [self._view, self._view, self._reduce, self._reduce, self._multiply, self._gather]
+        if self._wider_than(self._known[source].shape):
+            moves += [self._spread] * 4
         move: Callable[[str, Shape], Step] = d.option(*moves)
         name, call = step = move(f"${source}", self._known[source].shape)
         if operand_dtype(RECORDS[name], _resolved(call, self._known)) in RECORDS[name].dtypes:
@@ -89,6 +91,14 @@ class _Chain:
         other = d.option(*fitting) if d.flag() else self._fresh(d.narrower(shape))
         name = d.option("add", "subtract", "multiply", "maximum", "minimum", "less", "where")
         return name, Call(d.mask(d.narrower(shape)), x, other) if name == "where" else Call(x, other)
+
+    def _wider_than(self, shape: Shape) -> list[str]:
+        shapes = enumerate(each.shape for each in self._known)
+        return [f"${at}" for at, other in shapes if prod(other) > prod(shape) and _broadcast_together(shape, other)]
+
+    def _spread(self, x: str, shape: Shape) -> Step:
+        """Most often a reduction meets its own terms again, as in a softmax or a norm."""
+        return self._d.option("subtract", "multiply", "less"), Call(self._wider_than(shape)[-1], x)
 
     def _view(self, x: str, shape: Shape) -> Step:
         d, cut = self._d, self._d.option(*range(len(shape)))
