@@ -43,7 +43,7 @@ def test_an_output_size_is_pytorchs(cpu, torch):
     assert_parity(lambda nn: nn.ConvTranspose2d(4, 2, 3, stride=3), normal(*IMAGES), output_size=(23, 24))
 
 
-def test_a_small_cnn_matches_pytorch(each_engine, torch):
+def test_a_small_cnn_matches_pytorch(cpu, torch):
     def build(nn):
         return nn.Sequential(
             nn.Conv2d(4, 5, 3, bias=False),

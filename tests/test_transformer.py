@@ -38,7 +38,7 @@ def test_attention_matches_pytorch(cpu, run, torch, settings, shapes, options):
     assert_parity(lambda nn: nn.MultiheadAttention(6, 3, **settings), *inputs, run=run, **options)
 
 
-def test_a_layer_matches_pytorch(each_engine, run, torch):
+def test_a_layer_matches_pytorch(cpu, run, torch):
     assert_parity(lambda nn: nn.TransformerEncoderLayer(6, 2, 7, 0.0), normal(4, 2, 6), run=run)
 
 

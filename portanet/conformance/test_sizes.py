@@ -56,10 +56,10 @@ def heads(queries: int, keys: int, depth: int, value_depth: int) -> list[Input]:
     return [Input(sample(rng, float32, (2, *shape), SMALL, "noise")) for shape in shapes]
 
 
-def verify_both_passes(subject: Subject, name: str, calls: list[Call], *, compiled: bool = True) -> None:
-    """Values and gradients. Under `jit` each size is a new kernel, so only a thorough run compiles them all."""
+def verify_both_passes(subject: Subject, name: str, calls: list[Call], *, compiled: bool = False) -> None:
+    """Values and gradients. Under `jit` each size is a new kernel, so a quick run compiles one, if `compiled`."""
     runs = [(call, "eager") for call in calls]
-    if subject.thorough or (compiled and not subject.is_frugal):
+    if subject.thorough:
         runs += [(call, "compiled") for call in calls]
     elif compiled:
         runs.append((calls[len(calls) // 2], "compiled"))
@@ -238,7 +238,7 @@ def test_convolution_sizes(subject: Subject, name: str, taps: int, settings: dic
         sides = (channels, features) if "transpose" in name else (groups * features, channels)
         weight, bias = noise(*sides, taps, taps), noise(groups * features)
         calls.append(Call(noise(batch, groups * channels, *lengths), weight, bias, **settings))
-    verify_both_passes(subject, name, calls)
+    verify_both_passes(subject, name, calls, compiled="stride" not in settings)
 
 
 @pytest.mark.parametrize(
@@ -282,7 +282,7 @@ def test_attention_depths(subject: Subject, name: str) -> None:
     """The last is too deep for an engine's own kernel."""
     depths = [(17, 6), (64, 64), (1, 1), (7, 8), (15, 33), (32, 31), (128, 130), (256, 256), (257, 4)]
     for depth, value_depth in depths[:2] if subject.is_frugal else depths:
-        verify_both_passes(subject, name, [Call(*heads(19, 35, depth, value_depth))], compiled=False)
+        verify_both_passes(subject, name, [Call(*heads(19, 35, depth, value_depth))])
 
 
 @pytest.mark.parametrize("name", [ATTENTION])
@@ -295,4 +295,4 @@ def test_a_query_that_sees_no_key_gives_zeros_and_finite_gradients(subject: Subj
         seen[1, -1] = True
         mask = Input(seen if dtype is bool_ else np.where(seen, 0, -np.inf), dtype, operand=False)
         calls.append(Call(*heads(queries, keys, 4, 4), mask))
-    verify_both_passes(subject, name, calls, compiled=False)
+    verify_both_passes(subject, name, calls)

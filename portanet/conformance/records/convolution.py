@@ -131,6 +131,7 @@ def _in_1d_and_2d(
             partial(arguments, count),
             tolerance,
             dtypes=dtypes,
+            costly=count == 1,
             raises={ValueError: refused(count)},
         )
         for count in (1, 2)
