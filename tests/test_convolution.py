@@ -1,4 +1,4 @@
-"""Convolution, pooling and attention against PyTorch. The conformance suite checks their kernels."""
+"""Convolution, pooling and attention against PyTorch. The conformance suite checks their kernels, and under jit."""
 
 from functools import partial
 
@@ -34,8 +34,8 @@ LAYERS = [
 
 
 @pytest.mark.parametrize(("kind", "args", "options", "shape"), LAYERS, ids=str)
-def test_layers_match_pytorch(cpu, run, torch, kind, args, options, shape):
-    assert_parity(lambda nn: getattr(nn, kind)(*args, **options), normal(*shape), run=run)
+def test_layers_match_pytorch(cpu, torch, kind, args, options, shape):
+    assert_parity(lambda nn: getattr(nn, kind)(*args, **options), normal(*shape))
     assert repr(getattr(nn, kind)(*args, **options)) == repr(getattr(torch.nn, kind)(*args, **options))
 
 
@@ -75,14 +75,14 @@ def test_the_first_of_tied_maxima_gets_the_gradient(cpu, run, torch, settings, v
     ],
     ids=["causal", "grouped", "biased"],
 )
-def test_attention_matches_pytorch(cpu, run, torch, key_heads, mask, options):
+def test_attention_matches_pytorch(cpu, torch, key_heads, mask, options):
     def build(library):
         layer = library.Identity()
         layer.forward = partial(library.functional.scaled_dot_product_attention, **options)
         return layer
 
     key, value = normal(2, key_heads, 5, 6, seed=1), normal(2, key_heads, 5, 7, seed=2)
-    assert_parity(build, normal(2, 4, 3, 6), key, value, mask, run=run)
+    assert_parity(build, normal(2, 4, 3, 6), key, value, mask)
 
 
 def test_attention_drops_whole_weights_and_scales_the_others(cpu, run):

@@ -33,21 +33,21 @@ PADDING = np.array([[False, False, False, False, True], [False, True, False, Tru
     ],
     ids=["plain", "everything", "unbatched"],
 )
-def test_attention_matches_pytorch(cpu, run, torch, settings, shapes, options):
+def test_attention_matches_pytorch(cpu, torch, settings, shapes, options):
     inputs = [normal(*shape, seed=seed) for seed, shape in enumerate(shapes)]
-    assert_parity(lambda nn: nn.MultiheadAttention(6, 3, **settings), *inputs, run=run, **options)
+    assert_parity(lambda nn: nn.MultiheadAttention(6, 3, **settings), *inputs, **options)
 
 
 def test_a_layer_matches_pytorch(cpu, run, torch):
     assert_parity(lambda nn: nn.TransformerEncoderLayer(6, 2, 7, 0.0), normal(4, 2, 6), run=run)
 
 
-def test_an_encoder_matches_pytorch(cpu, run, torch):
+def test_an_encoder_matches_pytorch(cpu, torch):
     def build(nn):
         layer = nn.TransformerEncoderLayer(6, 2, 7, 0.0, "gelu", 1e-3, batch_first=True, norm_first=True, bias=False)
         return nn.TransformerEncoder(layer, 2, nn.LayerNorm(6), enable_nested_tensor=False)
 
-    assert_parity(build, normal(2, 4, 6), run=run, mask=FUTURE, src_key_padding_mask=PADDING[:, :4], is_causal=True)
+    assert_parity(build, normal(2, 4, 6), mask=FUTURE, src_key_padding_mask=PADDING[:, :4], is_causal=True)
 
 
 @pytest.mark.parametrize("settings", [{}, {"add_bias_kv": True}], ids=str)
