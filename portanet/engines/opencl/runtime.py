@@ -55,8 +55,9 @@ class Runtime:
         self.check_process()
         _runtimes.add(self)
         self._device = device
-        self.queue = cl.CommandQueue(cl.Context([device])) if queue is None else queue
-        self.context = self.queue.context
+        # In Intel's runtime, a queue does not keep its context alive.
+        self.context = cl.Context([device]) if queue is None else queue.context
+        self.queue = cl.CommandQueue(self.context) if queue is None else queue
         # Division and square roots may otherwise be a few units in the last place off.
         exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
         self._options = ["-cl-std=CL1.2", "-w", *(["-cl-fp32-correctly-rounded-divide-sqrt"] if exact else [])]
