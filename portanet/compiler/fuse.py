@@ -1,7 +1,7 @@
 """Decides which nodes share a kernel. Both passes take time in proportion to the graph, and nothing is recomputed."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from math import prod
 
 from portanet.compiler.groups import Group, Read, Stage
@@ -77,24 +77,25 @@ class _Fuser:
         has row kernels, maps and reductions also join the reductions that they follow or share an operand with.
         """
         latest_loop: dict[int, Group] = {}
-        latest_reduction: dict[Node, Group] = {}
+        latest_reduction: dict[Node, Group] = {}  # by operand
         for group in groups:
             size = prod(group.body.shape) if group.body else 0
             needs = [(source, read) for read in group.reads() if (source := self._source(read, group))]
-            latest = sorted({source for source, _ in needs}, key=lambda source: source.position)[-1:]
-            if not any(self._merge(group, host, needs) for host in latest):
-                others = [latest_reduction[each.base] for each in _buffers(group) if each.base in latest_reduction]
-                hosts = [*latest, *sorted(map(self._now, others), key=lambda host: -host.position)]
-                if not any(self._merge_rows(group, host, needs) for host in hosts if self._has_rows):
-                    sibling = self._now(latest_loop.get(size, group))
-                    is_kin = sibling is not group and (size <= _TINY or sibling.operands & _buffers(group))
-                    if not (is_kin and self._merge(group, sibling, needs)):
-                        latest_loop[size] = group
+            sources = _latest_first(source for source, _ in needs)
+            kin = [self._now(latest_reduction[each.base]) for each in _buffers(group) if each.base in latest_reduction]
+            sibling = self._now(latest_loop.get(size, group))
+            is_close = sibling is not group and (size <= _TINY or sibling.operands & _buffers(group))
+            if not (
+                any(self._merge(group, host, needs) for host in sources[:1])
+                or any(self._merge_rows(group, host, needs) for host in sources[:2] + _latest_first(kin))
+                or (is_close and self._merge(group, sibling, needs))
+            ):
+                latest_loop[size] = group
             merged = self._now(group)
-            self._read.update(self._now(source) for source, _ in needs if self._now(source) is not merged)
+            self._read |= set(map(self._now, sources)) - {merged}
             if frame_of(merged):
                 latest_reduction |= {each.base: merged for each in _buffers(group) if each.layout.size > _TINY}
-        return sorted(set(self.group_of.values()), key=lambda group: group.position)
+        return _latest_first(self.group_of.values())[::-1]
 
     def _now(self, group: Group) -> Group:
         """The group that this one has become part of."""
@@ -154,7 +155,7 @@ class _Fuser:
     def _merge_rows(self, group: Group, host: Group, needs: list[tuple[Group, Read]]) -> bool:
         """They run where the host did if the group's inputs are ready by then, or later if nothing waits for it."""
         is_ready = all(source.position <= host.position for source, _ in needs)
-        if group.site.phase != host.site.phase or not (is_ready or host not in self._read):
+        if not self._has_rows or group.site.phase != host.site.phase or not (is_ready or host not in self._read):
             return False
         rows = joined(host, group, host.position if is_ready else group.position)
         if rows is None or len(nodes := list(rows.nodes())) > _MOST_NODES or len(rows.operands) >= self._max_operands:
@@ -179,6 +180,10 @@ def _anchor(group: Group, node: Node) -> None:
         group.body.is_fixed = True
     if node.kind in (Kind.REDUCE, Kind.INSERT):
         group.feed = Stage(node.inputs[-1].shape, is_fixed=True)
+
+
+def _latest_first(groups: Iterable[Group]) -> list[Group]:
+    return sorted(set(groups), key=lambda group: -group.position)
 
 
 def _strided(node: Node) -> set[Layout]:
