@@ -1,7 +1,8 @@
-"""Datasets and pictures, read into NumPy arrays."""
+"""Datasets, pictures and text, read from files as people have them."""
 
 from portanet.data.digit import read_digit
 from portanet.data.labelled import LabelledImages
 from portanet.data.mnist import load_mnist
+from portanet.data.text import read_text
 
-__all__ = ["LabelledImages", "load_mnist", "read_digit"]
+__all__ = ["LabelledImages", "load_mnist", "read_digit", "read_text"]

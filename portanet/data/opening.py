@@ -1,15 +1,27 @@
 """Opening a user's file, with the system's refusals turned into portanet's errors."""
 
 import gzip
+import os
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from io import BufferedIOBase, BufferedReader
 from pathlib import Path
 
-from portanet.errors import FileAccessError, FileFormatError, MissingFileError
+from portanet.errors import ArgumentError, DTypeError, FileAccessError, FileFormatError, MissingFileError
 
 _GZIP_MAGIC = b"\x1f\x8b"
+CHUNK_BYTES = 1 << 20
+_ALWAYS_INFLATED = 256 << 20  # bytes
+_GREATEST_RATIO = 100  # real data sets shrink by about 5, and a file of zeros by 1,000
+
+
+def as_path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise DTypeError(f"the path is a {type(path).__name__}; pass a string or a pathlib.Path")
+    if "\0" in str(path):
+        raise ArgumentError(f"the path {str(path)!r} has a zero byte; check the path")
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (`Path.expanduser` raises for a name like "~old")
 
 
 def open_file(path: Path) -> BufferedReader:
@@ -39,6 +51,26 @@ def open_unpacked(path: Path) -> Iterator[BufferedIOBase]:
             raise FileFormatError(f"{path} is a damaged gzip file ({error}); download or copy it again") from error
         except OSError as error:
             raise unreadable(path, error) from error
+
+
+def read_unpacked(path: Path) -> bytes:
+    """A file's whole content. A gzip file does not state its true size, so it is measured before any is kept."""
+    with open_unpacked(path) as stream:
+        if isinstance(stream, gzip.GzipFile) and path.is_file():  # a pipe can be read only once
+            while stream.read(CHUNK_BYTES):
+                require_inflatable(path, stream.tell())
+            stream.seek(0)
+        return stream.read()
+
+
+def require_inflatable(path: Path, size: int) -> None:
+    """Refuse a compressed file that would inflate to `size` bytes, if that is out of proportion to its own."""
+    limit = max(_ALWAYS_INFLATED, _GREATEST_RATIO * path.stat().st_size)
+    if size > limit:
+        raise FileFormatError(
+            f"{path} would inflate to over {limit >> 20:,} MiB, the limit for an archive of its size; "
+            "if it is really that large, unpack it first"
+        )
 
 
 def unreadable(path: Path, error: OSError) -> FileAccessError:
