@@ -6,14 +6,16 @@ import sys
 import time
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import portanet as pn
-from portanet.bench import groups, report
+from portanet.bench import groups, report, training
 from portanet.bench.frameworks import RIVALS, Place
 from portanet.bench.harness import Effort, Harness
+from portanet.bench.networks import CNN, GPT, MLP
 from portanet.bench.results import Measurement, judge
 from portanet.bench.rows import Case, Check, Figure, Loop, Row, Shapes, Target
 from portanet.bench.workers import Session, Worker, WorkerError
@@ -95,6 +97,15 @@ def test_a_wrong_result_is_caught_and_not_timed(measure, wrong):
     assert ours.problem.startswith("wrong result: it differs from that of numpy")
     assert (ours.values, theirs.problem, result.verdicts[0].outcome, result.has_failed) == ([], None, "undecided", True)
     json.dumps(report.row_json("group", result), allow_nan=False)
+
+
+@pytest.mark.parametrize("standard", [MLP, CNN, GPT], ids=lambda network: network.name)
+def test_the_first_losses_show_an_update_that_is_wrong(cpu, monkeypatch, standard):
+    check = training.same_losses(standard.resized(Shapes(batch_size=2, width=32, layers=1, tokens=4)))
+    framework = SimpleNamespace(put=pn.asarray)
+    expected = check.expected(framework)
+    monkeypatch.setattr(training, "LEARNING_RATE", training.LEARNING_RATE / 2)
+    assert check.error(check.expected(framework), expected) > check.tolerance
 
 
 @pytest.mark.parametrize(
