@@ -219,6 +219,7 @@ def rows():
         ]
 
     compare(every_way, *whole_numbers((37, 2, 19), (701, 2)))
+    compare(lambda x: [F.softmax(x)], *whole_numbers((3, 35)), ulps=16)
 
 
 @exercise
@@ -317,7 +318,7 @@ def main():
     parser.add_argument("exercises", nargs="*", default=EXERCISES, help=f"by default all: {', '.join(EXERCISES)}")
     parser.add_argument("--any-shape", action="store_true", help="pass sizes as arguments, as eager kernels do")
     parser.add_argument("--families", action="store_true", help="leave out the exercises of scalar primitives")
-    for limit in ("--vector-bytes", "--compute-units", "--max-group-size"):
+    for limit in ("--vector-bytes", "--most-cached", "--compute-units", "--max-group-size"):
         parser.add_argument(limit, type=int, default=argparse.SUPPRESS, help="in place of the device's own")
     options = vars(parser.parse_intermixed_args())
     device, names, failed = pn.asarray(0, device=options.pop("device")).device, options.pop("exercises"), []

@@ -78,7 +78,7 @@ def order(x):
 
 
 def test_results_lie_as_their_operands_do(cpu, run):
-    x = pn.asarray(normal((2, 3, 4, 5))[0]).permute(0, 3, 1, 2)
+    x = pn.asarray(normal((2, 4, 4, 5))[0]).permute(0, 3, 1, 2)
     results = run(lambda x: [1 + x * pn.ones(4), pn.concat([x, x], axis=1), pn.pad(x, 1), F.max_pool2d(x, 2)])(x)
     assert {order(each) for each in results} == {(0, 2, 3, 1)}
     assert order(run(lambda x: x.sum(0))(x)) == (1, 2, 0)

@@ -86,7 +86,7 @@ def simulate(start, tmp_path):
     [
         pytest.param(CPU, [], id="cpu"),
         pytest.param(GPU, [], id="gpu"),
-        pytest.param(CPU, [*FAMILIES, "--any-shape"], id="cpu-any-shape"),
+        pytest.param(CPU, [*FAMILIES, "--any-shape", "--most-cached=0"], id="cpu-any-shape"),
         pytest.param(GPU | {"POCL_MAX_WORK_GROUP_SIZE": "1"}, FAMILIES, id="groups-of-1"),
         pytest.param(GPU | {"POCL_MAX_WORK_GROUP_SIZE": "64"}, [*FAMILIES, "--any-shape"], id="groups-of-64"),
     ],
@@ -100,7 +100,7 @@ def test_pocl(work_out, variables, options):
     ("variables", "options"),
     [
         pytest.param(CPU, [], id="cpu"),
-        pytest.param(CPU, ["--any-shape", "--vector-bytes=32"], id="cpu-any-shape"),
+        pytest.param(CPU, ["--any-shape", "--vector-bytes=32", "--most-cached=0"], id="cpu-any-shape"),
         pytest.param(GPU, ["--max-group-size=128"], id="gpu"),
     ],
 )

@@ -4,6 +4,7 @@ Both halve a problem until it is small, so that nearly all the work is matrix pr
 the small blocks; for one that does not, they are done a column at a time with ordinary ops.
 """
 
+from collections.abc import Callable
 from functools import partial
 from math import prod
 
@@ -19,12 +20,11 @@ from portanet.layout import contiguous
 from portanet.ops.faults import check, promptly
 from portanet.ops.gathering import gather, with_length
 from portanet.ops.grids import tril, triu
-from portanet.ops.joining import join
 from portanet.ops.logic import where
 from portanet.ops.operands import common_shape, unify
 from portanet.ops.operation import operation
 from portanet.ops.powers import sqrt
-from portanet.ops.primitives import broadcast, cast, positions_along, reshape, zero
+from portanet.ops.primitives import broadcast, cast, insert, positions_along, reshape, select, zero
 from portanet.ops.views import diagonal, flip
 
 ROWS, COLUMNS = 1, 2  # of the stacks of matrices that the algorithms work on
@@ -71,10 +71,6 @@ def check_pivots(is_sound: Tensor, message: str) -> None:
     check(is_sound, cast(rows, int64), message=message, error=LinAlgError)
 
 
-def _half(size: int) -> int:
-    return -(-size // (2 * BlockSpec.LARGEST)) * BlockSpec.LARGEST
-
-
 def _substitute_small(a: Tensor, b: Tensor) -> Tensor:
     if TriangularSolveSpec in a.device.info.optional_families:
         return _block_kernel(a, b, family=TriangularSolveSpec)
@@ -87,17 +83,50 @@ def _substitute_small(a: Tensor, b: Tensor) -> Tensor:
     return b
 
 
-def _substitute(a: Tensor, b: Tensor, *, upper: bool) -> Tensor:
-    size = a.shape[-1]
-    if size <= BlockSpec.LARGEST and upper:  # upside down and back to front, an upper triangle is a lower one
-        return flip(_substitute_small(flip(a, axis=(ROWS, COLUMNS)), flip(b, axis=ROWS)), axis=ROWS)
-    if size <= BlockSpec.LARGEST:
-        return _substitute_small(a, b)
-    top, bottom = slice(_half(size)), slice(_half(size), None)
-    first, second = (bottom, top) if upper else (top, bottom)
-    known = _substitute(a[:, first, first], b[:, first], upper=upper)
-    rest = _substitute(a[:, second, second], b[:, second] - a[:, second, first] @ known, upper=upper)
-    return join([rest, known] if upper else [known, rest], ROWS)
+class _Sheet:
+    """Matrices that are filled in block by block. That is done in place, as long as no earlier state is read again."""
+
+    def __init__(self, like: Tensor) -> None:
+        self.matrices = zero(like)
+
+    def read(self, rows: range, columns: range) -> Tensor:
+        return _block(self.matrices, rows, columns)
+
+    def write(self, rows: range, columns: range, block: Tensor) -> None:
+        ranges = range(block.shape[0]), rows, columns
+        if block.shape == self.matrices.shape:
+            self.matrices = select(block, ranges=ranges)
+        else:
+            self.matrices = insert(self.matrices, block, ranges=ranges, order=(0, 1, 2))
+
+
+def _block(x: Tensor, rows: range, columns: range) -> Tensor:
+    return select(x, ranges=(range(x.shape[0]), rows, columns))
+
+
+def _halves(rows: range) -> tuple[range, range]:
+    half = -(-len(rows) // (2 * BlockSpec.LARGEST)) * BlockSpec.LARGEST
+    return rows[:half], rows[half:]
+
+
+def _less(x: Tensor, product: Tensor) -> Tensor:
+    """The product comes first, so that the difference lies as it does and is its epilogue."""
+    return -product + x
+
+
+def _substitute(
+    a: Callable[[range, range], Tensor], b: Tensor, x: _Sheet, rows: range, columns: range, *, upper: bool
+) -> None:
+    """Write into a block of `x` the solution for `b`, of the triangle `a(rows, rows)`."""
+    if len(rows) > BlockSpec.LARGEST:
+        first, second = _halves(rows)[:: -1 if upper else 1]
+        b_first, b_second = (b[:, each.start - rows.start : each.stop - rows.start] for each in (first, second))
+        _substitute(a, b_first, x, first, columns, upper=upper)
+        _substitute(a, _less(b_second, a(second, first) @ x.read(first, columns)), x, second, columns, upper=upper)
+    elif upper:  # upside down and back to front, an upper triangle is a lower one
+        x.write(rows[::-1], columns, _substitute_small(a(rows[::-1], rows[::-1]), flip(b, axis=ROWS)))
+    else:
+        x.write(rows, columns, _substitute_small(a(rows, rows), b))
 
 
 @Op
@@ -105,7 +134,10 @@ def substitute(a: Tensor, b: Tensor, *, upper: bool, unit: bool) -> Tensor:
     """x with `triangle(a) @ x == b`, for a `system`."""
     if unit:
         a = where(positions_along(a, -1) == positions_along(a, -2), 1, a)
-    return reshape(_substitute(stacked(a), stacked(b), upper=upper), b.shape)
+    sides = stacked(b)
+    x = _Sheet(sides)
+    _substitute(partial(_block, stacked(a)), sides, x, *map(range, sides.shape[1:]), upper=upper)
+    return reshape(x.matrices, b.shape)
 
 
 def _pull_back_to_triangle(grad: Tensor, a: Tensor, out: Tensor, upper: bool, unit: bool) -> Tensor:
@@ -169,19 +201,28 @@ def _factor_small(a: Tensor) -> Tensor:
     return a
 
 
-def _factor(a: Tensor) -> Tensor:
-    if a.shape[-1] <= BlockSpec.LARGEST:
-        return _factor_small(a)
-    half = _half(a.shape[-1])
-    top = _factor(a[:, :half, :half])
-    below = _substitute(top, a[:, half:, :half].mT, upper=False).mT
-    bottom = _factor(a[:, half:, half:] - below @ below.mT)
-    return join([join([top, zero(below.mT)], COLUMNS), join([below, bottom], COLUMNS)], ROWS)
+def _factor(a: Tensor, transposed: _Sheet, rows: range) -> None:
+    """Write the transpose of the factor of `a` on the diagonal at `rows`. Its rows are what a substitution gives."""
+    if len(rows) <= BlockSpec.LARGEST:
+        transposed.write(rows, rows, _factor_small(a).mT)
+        return
+    top, bottom = _halves(rows)
+    half = len(top)
+    _factor(a[:, :half, :half], transposed, top)
+    _substitute(lambda *at: transposed.read(*at[::-1]).mT, a[:, half:, :half].mT, transposed, top, bottom, upper=False)
+    beside = transposed.read(top, bottom)
+    _factor(_less(a[:, half:, half:], beside.mT @ beside), transposed, bottom)
 
 
 @Op
 def _cholesky(a: Tensor) -> Tensor:
-    factor = _factor(stacked(a))
+    matrices = stacked(a)
+    if a.shape[-1] <= BlockSpec.LARGEST:
+        factor = _factor_small(matrices)
+    else:
+        transposed = _Sheet(matrices)
+        _factor(matrices, transposed, range(a.shape[-1]))
+        factor = transposed.matrices.mT
     check_pivots(
         diagonal(factor) > 0,
         "cholesky: the matrix is not positive definite, as row {} shows; if it is meant to be, add a little to its "

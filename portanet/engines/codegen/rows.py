@@ -11,6 +11,7 @@ from itertools import compress
 from math import prod
 from typing import NamedTuple, TypeAlias
 
+from portanet.dtypes import DType
 from portanet.engines.codegen.text import block
 from portanet.engines.codegen.writer import WORKSPACE, KernelWriter, Point
 from portanet.engines.optional_specs import RowSpec
@@ -33,6 +34,8 @@ from portanet.engines.specs import ReduceSpec, identity
 from portanet.layout import Shape, contiguous
 
 Values: TypeAlias = Mapping[int, str]  # source text for registers, by their numbers in the whole program
+
+_COSTLY = frozenset({"exp", "expm1", "log", "log1p", "pow", "erf", "tanh", "sin", "cos"})
 
 
 class Total(NamedTuple):
@@ -73,6 +76,11 @@ class Sweep:
     """From what `before` gave, the statements at one point, and a term for each total."""
     can_vectorize: bool
     combines_parts: bool = False
+    reads: Sequence[Operand] = ()
+    recalls: Sequence[int] = ()
+    """Registers that an earlier sweep kept for each point, which `visit` must be given too."""
+    keeps: Sequence[int] = ()
+    """Registers to keep for a later sweep, which `visit` gives after the terms."""
 
 
 @dataclass(frozen=True)
@@ -111,7 +119,8 @@ class Rows:
         read = {each for step in self._steps for each in sources(step)}
         effects = [at for at, step in enumerate(self._steps) if isinstance(step, Store | Check) and at not in read]
         self._row_effects = [at for at in effects if not self._varies[at]]
-        self._sweeps = self._cut([at for at in effects if self._varies[at]])
+        self._point_effects = [at for at in effects if self._varies[at]]
+        self._sweeps = self._cut()
 
     @property
     def count(self) -> int:
@@ -134,9 +143,12 @@ class Rows:
             votes += elements * ((abs(strides[-1]) == 1) - (abs(strides[last_kept]) == 1))
         return votes >= 0
 
+    def dtype_of(self, register: int) -> DType:
+        return self._steps[register].dtype.arithmetic
+
     def passes(self, parts: int) -> tuple[list[Pass], int]:
         """The launches for rows that are cut into so many parts, and the bytes of workspace that they share."""
-        ending = self._excerpt(self._row_effects, "row_", varying=False)
+        ending = self._for_each_row(self._row_effects, "row_")
 
         def end_row(writer: KernelWriter, row: Point, totals: Values) -> list[str]:
             return ending.run(writer, row, totals)[0]
@@ -160,7 +172,7 @@ class Rows:
                 loads = [writer.load(partials, place(total, row, part, at.lanes)) for total in totals]
                 return [f"const {register} {name} = {load};" for name, load in zip(names, loads, strict=True)], names
 
-            return [Sweep((parts,), totals, self._excerpt([], "", varying=False), visit, True, True)] if totals else []
+            return [Sweep((parts,), totals, self._for_each_row([], ""), visit, True, True)] if totals else []
 
         def leaving(totals: Sequence[Total]) -> Callable[[KernelWriter, Point, Values], list[str]]:
             return lambda writer, row, values: [
@@ -184,56 +196,75 @@ class Rows:
             passes.append(Pass(1, combining(self._sweeps), end_row, can_vectorize(ending.program)))
         return passes, layout.size * self.dtype.itemsize
 
-    def _cut(self, effects: Sequence[int]) -> list[Sweep]:
+    def remembering(self) -> Pass:
+        """The one pass over whole rows, for a schedule with room to keep a row's costly values between sweeps."""
+        return replace(self.passes(1)[0][0], sweeps=self._cut(_COSTLY))
+
+    def _cut(self, worth_keeping: Collection[str] = ()) -> list[Sweep]:
         """Every store along the rows is in the last sweep, so that it may overwrite what the others read."""
         combines = {at: step for at, step in enumerate(self._steps) if isinstance(step, Combine)}
-        count = max([self._depths[at] for at in combines] + [self._depths[at] + 1 for at in effects])
+        count = max([self._depths[at] for at in combines] + [self._depths[at] + 1 for at in self._point_effects])
+        jobs = [{at: step for at, step in combines.items() if self._depths[at] == depth + 1} for depth in range(count)]
+        wanted = [[step.source for step in job.values()] for job in jobs]
+        wanted[-1] += self._point_effects
+        first_use: dict[int, int] = {}
+        recalled = []
+        for depth, each in enumerate(wanted):
+            used = self._used(each, lambda at: at in first_use or not self._varies[at])
+            recalled.append([at for at in used if at in first_use])
+            for at in used:
+                if self._varies[at] and getattr(self._steps[at], "primitive", None) in worth_keeping:
+                    first_use.setdefault(at, depth)
+        kept = sorted({at for each in recalled for at in each})
         return [
             self._sweep(
-                {at: step for at, step in combines.items() if self._depths[at] == depth},
-                effects if depth == count else [],
-                f"sweep{depth}_",
+                depth, jobs[depth], wanted[depth], recalled[depth], [at for at in kept if first_use[at] == depth]
             )
-            for depth in range(1, count + 1)
+            for depth in range(count)
         ]
 
-    def _sweep(self, combines: Mapping[int, Combine], effects: Sequence[int], prefix: str) -> Sweep:
-        terms = [step.source for step in combines.values()]
-        along = self._excerpt([*terms, *effects], prefix, varying=True)
+    def _sweep(
+        self, depth: int, combines: Mapping[int, Combine], wanted: list[int], recalls: list[int], keeps: list[int]
+    ) -> Sweep:
+        def is_given(at: int) -> bool:
+            return at in recalls or not (self._varies[at] or isinstance(self._steps[at], Constant))
+
+        along = self._excerpt([*wanted, *keeps], is_given, f"sweep{depth}_")
+        of_row = [at for at in along.needs if at not in recalls]
+        before = self._for_each_row(of_row, f"sweep{depth}_row_")
 
         def visit(writer: KernelWriter, at: Point, values: Values) -> tuple[list[str], list[str]]:
             if at.axis == -1:  # the lanes share a row
                 splat = writer.dialect(at.lanes).splat
-                values = {each: splat(values[each], self._steps[each].dtype.arithmetic) for each in along.needs}
+                values = {**values, **{each: splat(values[each], self.dtype_of(each)) for each in of_row}}
             lines, registers = along.run(writer, at, values)
-            return lines, [registers[each] for each in terms]
+            return lines, [registers[each] for each in (*[step.source for step in combines.values()], *keeps)]
 
         totals = [Total(at, step.reduction, identity(step.reduction, self.dtype)) for at, step in combines.items()]
-        before = self._excerpt(along.needs, f"{prefix}row_", varying=False)
-        return Sweep(
-            self.reduced, totals, before, visit, can_vectorize(along.program) and can_vectorize(before.program)
-        )
+        reads = [step.operand for step in along.program.instructions if isinstance(step, Load)]
+        has_no_check = can_vectorize(along.program) and can_vectorize(before.program)
+        return Sweep(self.reduced, totals, before, visit, has_no_check, reads=reads, recalls=recalls, keeps=keeps)
 
-    def _excerpt(self, wanted: Collection[int], prefix: str, *, varying: bool) -> Excerpt:
-        """What computes `wanted`: at each point from a row's own values, or for each row from its totals."""
+    def _for_each_row(self, wanted: Collection[int], prefix: str) -> Excerpt:
+        """What computes values that do not vary along a row, from its totals."""
+        excerpt = self._excerpt(wanted, lambda at: isinstance(self._steps[at], Combine), prefix)
+        strides = [each[: len(self.kept)] for each in excerpt.program.strides()]
+        return replace(excerpt, program=excerpt.program.over(self.kept, strides))
 
-        def is_given(at: int) -> bool:
-            step = self._steps[at]
-            return not (self._varies[at] or isinstance(step, Constant)) if varying else isinstance(step, Combine)
+    def _excerpt(self, wanted: Collection[int], is_given: Callable[[int], bool], prefix: str) -> Excerpt:
+        numbers = {at: new for new, at in enumerate(self._used(wanted, is_given))}
+        steps = [
+            Accumulator(self.dtype_of(at)) if is_given(at) else renumbered(self._steps[at], numbers) for at in numbers
+        ]
+        program = ScalarProgram(self._program.shape, tuple(steps))
+        return Excerpt(program, list(filter(is_given, numbers)), {at: numbers[at] for at in wanted}, prefix)
 
+    def _used(self, wanted: Collection[int], is_given: Callable[[int], bool]) -> list[int]:
         used = set(wanted)
         for at in reversed(range(len(self._steps))):
             if at in used and not is_given(at):
                 used.update(sources(self._steps[at]))
-        numbers = {at: new for new, at in enumerate(sorted(used))}
-        steps = [
-            Accumulator(self._steps[at].dtype.arithmetic) if is_given(at) else renumbered(self._steps[at], numbers)
-            for at in numbers
-        ]
-        program = ScalarProgram(self._program.shape, tuple(steps))
-        if not varying:
-            program = program.over(self.kept, [strides[: len(self.kept)] for strides in program.strides()])
-        return Excerpt(program, list(filter(is_given, numbers)), {at: numbers[at] for at in wanted}, prefix)
+        return sorted(used)
 
 
 def can_vectorize(program: ScalarProgram) -> bool:

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from portanet.engines.codegen import KernelWriter, Pass, Point, Rows, Sweep, Total, block, fill, walk
-from portanet.engines.opencl.dialect import storage_type
+from portanet.engines.opencl.dialect import OpenCLDialect, storage_type
 from portanet.engines.opencl.source import template
+from portanet.engines.scalar import Operand
 
 MOST_ROWS_IN_A_BLOCK = 1024
 LONGEST_RUNNING_SUM = 1024  # a longer one loses too many digits
+LONGEST_KEPT_ROW = 16384
 _PREFETCHED_STREAMS = 16
 
 
@@ -23,11 +25,19 @@ def stretch_of(rows: Rows, lanes: int) -> int:
     return LONGEST_RUNNING_SUM * (lanes if rows.reduced[-1] >= lanes else 1)
 
 
+def prefetches(writer: KernelWriter, operands: Sequence[Operand], point: Point, ahead: int) -> list[str]:
+    """For those operands that are read in order. A processor's own prefetching stops at the end of each page."""
+    in_order = [each for each in operands if ahead and point.lanes > 1 and each.strides[-1] == 1]
+    return [f"PREFETCH({writer.address(each, point)} + {writer.size('ahead', ahead)});" for each in in_order]
+
+
 @dataclass(frozen=True)
 class RowLoops:
     rows: Rows
     writer: KernelWriter
     lanes: int
+    ahead: int = 0
+    """How many elements ahead to prefetch. Of several sweeps the second does, having more work to overlap it with."""
 
     def body(self, work: Pass, *, span: int, share: int, block_rows: int) -> list[str]:
         writer, dtype = self.writer, self.rows.dtype
@@ -42,7 +52,7 @@ class RowLoops:
         sweeps: list[str] = []
         earlier: list[Total] = []
         for sweep in work.sweeps:
-            sweeps += self._sweep(sweep, earlier)
+            sweeps += self._sweep(sweep, earlier, self.ahead if sweep is work.sweeps[:2][-1] else 0)
             earlier += sweep.totals
         return fill(
             template("rows_cpu"),
@@ -52,6 +62,11 @@ class RowLoops:
             share=writer.size("share", share),
             block=writer.size("block", block_rows),
             declare_totals=[f"{storage_type(dtype)} {total.name}[{MOST_ROWS_IN_A_BLOCK}];" for total in work.totals],
+            declare_kept=[
+                f"{storage_type(self.rows.dtype_of(at))} kept_{at}[{LONGEST_KEPT_ROW}];"
+                for each in work.sweeps
+                for at in each.keeps
+            ],
             clear_totals=[f"{total.name}[row] = {self._identity(total, 1)};" for total in work.totals],
             sweeps=sweeps,
             finish=block(
@@ -59,7 +74,7 @@ class RowLoops:
             ),
         ).splitlines()
 
-    def _sweep(self, sweep: Sweep, earlier: list[Total]) -> list[str]:
+    def _sweep(self, sweep: Sweep, earlier: list[Total], ahead: int) -> list[str]:
         writer, dtype = self.writer, self.rows.dtype
         lanes = self.lanes if sweep.can_vectorize else 1
         if lanes_share_a_row(self.rows, self.lanes):
@@ -74,12 +89,15 @@ class RowLoops:
 
             def one_term(term: list[str], term_width: int) -> list[str]:
                 point = Point(row + term, max(width, term_width), -1 if row_lanes == 1 else len(row) - 1)
-                statements, terms = sweep.visit(writer, point, values)
+                plain = OpenCLDialect(point.lanes)
+                recalled = {at: plain.load(f"kept_{at}", term[-1], "1", self.rows.dtype_of(at)) for at in sweep.recalls}
+                statements, results = sweep.visit(writer, point, {**values, **recalled})
                 running = "lanes_of" if term_width > 1 else "running"
-                return statements + [
-                    self._take_in(total, f"{running}_{total.name}", each, point.lanes)
-                    for total, each in zip(sweep.totals, terms, strict=True)
-                ]
+                for total, each in zip(sweep.totals, results, strict=False):
+                    statements.append(self._take_in(total, f"{running}_{total.name}", each, point.lanes))
+                for at, each in zip(sweep.keeps, results[len(sweep.totals) :], strict=True):
+                    statements += plain.store(f"kept_{at}", term[-1], "1", self.rows.dtype_of(at), each)
+                return prefetches(writer, sweep.reads, point, ahead) + statements
 
             lines += before + [self._declare(total, "running", width) for total in sweep.totals]
             lines += [self._declare(total, "lanes_of", term_lanes) for total in sweep.totals if term_lanes > 1]
@@ -92,7 +110,7 @@ class RowLoops:
                 running = f"running_{total.name}"
                 lines += self._fold(total, term_lanes) if term_lanes > 1 else []
                 lines.append(self._take_in(total, running, names[total.number], width))
-                lines += writer.dialect(width).store(total.name, self._place(row), "1", dtype, running)
+                lines += OpenCLDialect(width).store(total.name, self._place(row), "1", dtype, running)
             return lines
 
         first, last = (
@@ -122,7 +140,7 @@ class RowLoops:
         return lines + [self._take_in(total, f"running_{total.name}", each, 1) for each in last]
 
     def _read(self, totals: Sequence[Total], row: list[str], lanes: int) -> tuple[list[str], dict[int, str]]:
-        dialect, dtype = self.writer.dialect(lanes), self.rows.dtype
+        dialect, dtype = OpenCLDialect(lanes), self.rows.dtype
         names = {total.number: f"own_{total.name}" for total in totals}
         loads = [dialect.load(total.name, self._place(row), "1", dtype) for total in totals]
         return [

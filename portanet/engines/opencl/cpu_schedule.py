@@ -15,21 +15,27 @@ from portanet.engines.codegen import (
 from portanet.engines.opencl.attention import Crew
 from portanet.engines.opencl.cpu_matmul import Blocking, CpuTiles
 from portanet.engines.opencl.cpu_rows import (
+    LONGEST_KEPT_ROW,
     LONGEST_RUNNING_SUM,
     MOST_ROWS_IN_A_BLOCK,
     RowLoops,
     lanes_share_a_row,
+    prefetches,
     stretch_of,
 )
 from portanet.engines.opencl.dialect import OpenCLDialect
 from portanet.engines.opencl.matmul import Product
 from portanet.engines.opencl.schedule import Schedule
 from portanet.engines.opencl.source import KernelSource, finish_kernel
-from portanet.engines.specs import KernelSpec
+from portanet.engines.optional_specs import RowSpec
+from portanet.engines.scalar import Load
+from portanet.engines.specs import KernelSpec, MapSpec
 from portanet.layout import Shape, round_up
 
 _ELEMENTS_WORTH_A_THREAD = 16384
 _SHARES_PER_CORE = 4  # so that one slow core does not hold up the rest
+_SHORTEST_KEPT_ROW = 32
+_PREFETCH_DISTANCE = 1024
 _ELEMENTS_WORTH_A_PASS = 65536
 _ELEMENTS_IN_L1, _ELEMENTS_IN_L2 = 2048, 1 << 17
 
@@ -37,19 +43,37 @@ _ELEMENTS_IN_L1, _ELEMENTS_IN_L2 = 2048, 1 << 17
 @dataclass(frozen=True)
 class CpuSchedule(Schedule):
     tiles: CpuTiles | None = None
+    most_cached: int = 1 << 23
+    """An array of more elements is not expected to be in a cache when it is read."""
 
     @property
     def _lanes(self) -> int:
         return self.vector_bytes // 4
 
     def writer(self, spec: KernelSpec) -> KernelWriter:
-        return KernelWriter(OpenCLDialect(inlines_exp=True), specialize=spec.specialize, hoist=True)
+        dialect = OpenCLDialect(
+            inlines_exp=True, streams=isinstance(spec, MapSpec | RowSpec) and self._is_huge(spec.program.shape)
+        )
+        return KernelWriter(dialect, specialize=spec.specialize, hoist=True)
 
     def for_each(self, spec: KernelSpec, shape: Shape, body: Body, *, vectorize: bool, cost: int = 1) -> KernelSource:
-        writer = self.writer(spec)
-        lanes = self._lanes if vectorize else 1
-        lines, shares = self._share_out(writer, shape, cost, lanes, body)
-        return self.finish(spec, writer, lines, (shares, 1))
+        writer, lanes, size = self.writer(spec), self._lanes if vectorize else 1, prod(shape)
+        steps = spec.program.instructions if isinstance(spec, MapSpec) and self._is_huge(shape) else ()
+        reads = [step.operand for step in steps if isinstance(step, Load)]
+
+        def visit(coordinates: list[str], width: int) -> list[str]:
+            point = Point(coordinates, width)
+            return prefetches(writer, reads, point, _PREFETCH_DISTANCE) + body(writer, point)
+
+        share = max(_ELEMENTS_WORTH_A_THREAD // cost, -(-size // (self.compute_units * _SHARES_PER_CORE)))
+        share = round_up(share, lanes)
+        length = writer.size("share", share)
+        lines = [
+            f"const index_t begin = get_global_id(0) * {length};",
+            f"const index_t end = min(begin + {length}, (index_t){writer.size('points', size)});",
+            *walk(writer, shape, ("begin", "end"), "i", lanes, visit),
+        ]
+        return self.finish(spec, writer, lines, (-(-size // share), 1))
 
     def part_length(self, rows: Rows) -> int:
         """Rows stay whole, unless the cores cannot each have a few cache lines' worth, or their sums would drift."""
@@ -63,16 +87,23 @@ class CpuSchedule(Schedule):
         cost = sum(min(prod(sweep.shape), span) for sweep in work.sweeps)
         shares = -(-self.compute_units * _SHARES_PER_CORE // work.parts)
         share = max(_ELEMENTS_WORTH_A_THREAD // cost, -(-rows.count // shares))
+        writer, ahead = self.writer(rows.spec), 0
         if lanes_share_a_row(rows, self._lanes):
             block_rows = _ELEMENTS_IN_L1 // min(span, rows.length)
+            if rows.length <= min(span, LONGEST_KEPT_ROW) and rows.reduced[-1] == rows.length >= _SHORTEST_KEPT_ROW:
+                work = rows.remembering()
+                block_rows = 1 if any(sweep.keeps for sweep in work.sweeps) else block_rows
+            if self._is_huge(rows.kept + rows.reduced):  # with several sweeps, the next block comes in during this one
+                ahead = min(block_rows * rows.length, _ELEMENTS_IN_L2 // 4) if len(work.sweeps) > 1 else 0
+                ahead = max(ahead, _PREFETCH_DISTANCE)
         else:  # the wider a block, the longer the runs of memory that it reads
             widest = -(-rows.count * work.parts // self.compute_units)
             share = round_up(max(share, min(widest, MOST_ROWS_IN_A_BLOCK)), self._lanes)
             block_rows = (
                 round_up(max(_ELEMENTS_IN_L2 // cost, 4 * self._lanes), self._lanes) if rows.sweep_count > 1 else share
             )
-        writer, block_rows = self.writer(rows.spec), min(max(block_rows, 1), MOST_ROWS_IN_A_BLOCK)
-        body = RowLoops(rows, writer, self._lanes).body(work, span=span, share=share, block_rows=block_rows)
+        block_rows = min(max(block_rows, 1), MOST_ROWS_IN_A_BLOCK)
+        body = RowLoops(rows, writer, self._lanes, ahead).body(work, span=span, share=share, block_rows=block_rows)
         return self.finish(rows.spec, writer, body, (-(-rows.count // share), work.parts))
 
     def depth_of_a_part(self, product: Product) -> int:
@@ -97,17 +128,5 @@ class CpuSchedule(Schedule):
     ) -> KernelSource:
         return finish_kernel(spec.name, writer, body, groups=groups, group_size=size, index_type="long")
 
-    def _share_out(
-        self, writer: KernelWriter, shape: Shape, cost: int, lanes: int, body: Body
-    ) -> tuple[list[str], int]:
-        """Give each work-item a run of the shape's points. Returns the loop, and the number of work-items."""
-        size = prod(shape)
-        share = max(_ELEMENTS_WORTH_A_THREAD // cost, -(-size // (self.compute_units * _SHARES_PER_CORE)))
-        share = round_up(share, lanes)
-        length = writer.size("share", share)
-        bounds = [
-            f"const index_t begin = get_global_id(0) * {length};",
-            f"const index_t end = min(begin + {length}, (index_t){writer.size('points', size)});",
-        ]
-        loop = walk(writer, shape, ("begin", "end"), "i", lanes, lambda at, width: body(writer, Point(at, width)))
-        return bounds + loop, -(-size // share)
+    def _is_huge(self, shape: Shape) -> bool:
+        return prod(shape) > self.most_cached

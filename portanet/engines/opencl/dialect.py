@@ -37,6 +37,8 @@ class OpenCLDialect(Dialect):
 
     inlines_exp: bool = False
     """Whether `kernels/exp.cl` stands in for the driver's functions."""
+    streams: bool = False
+    """Whether stores of vectors pass the caches by, which saves reading each line before it is written."""
 
     @property
     def _n(self) -> str:
@@ -93,6 +95,8 @@ class OpenCLDialect(Dialect):
             register = f"convert_uchar{self._n}({register} & 1)"
         if self.lanes == 1:
             return [f"{pointer}[{index}] = {register};"]
+        if self.streams and dtype.itemsize >= 4:
+            return [f"STREAM({self.type(dtype)}, vstore{self._n}, {register}, {pointer} + {index});"]
         return [f"vstore{self._n}({register}, 0, {pointer} + {index});"]
 
     def convert(self, value: str, source: DType, target: DType) -> str:

@@ -94,7 +94,7 @@ def program_text(kernels: Iterable[KernelSource]) -> str:
     parts = ["#pragma OPENCL FP_CONTRACT OFF\n"]  # a fused kernel must round as its separate ops do
     if "double" in text:
         parts.append("#pragma OPENCL EXTENSION cl_khr_fp64 : enable\n")
-    if "PREFETCH(" in text:
+    if "PREFETCH(" in text or "STREAM(" in text:
         parts.append(template("prefetch"))
     if "report_fault(" in text:
         parts.append(template("fault"))

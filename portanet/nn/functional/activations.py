@@ -237,7 +237,7 @@ def _row_sums(x: Tensor, axis: int) -> Tensor:
 @Op
 def _softmax(x: Tensor, *, axis: int, working: DType) -> Tensor:
     weights = exp(shifted(x, axis, working))
-    return _result(weights / _row_sums(weights, axis), x)
+    return _result(weights * spread(1 / total(weights, axes=(axis,)), x.shape, (axis,)), x)
 
 
 @Op

@@ -8,6 +8,7 @@ const index_t part = get_global_id(1);
 const index_t first_term = $first_term, last_term = $last_term;
 const index_t begin = get_global_id(0) * $share, end = min(begin + $share, (index_t)$rows);
 $declare_totals
+$declare_kept
 
 for (index_t top = begin; top < end; top += $block) {
     const index_t bottom = min(top + $block, end);
