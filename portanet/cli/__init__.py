@@ -11,12 +11,13 @@ from portanet.cli.devices import devices
 from portanet.cli.mistakes import INTERRUPTED, MISTAKE, report
 from portanet.cli.predict import predict
 from portanet.cli.train import train
+from portanet.cli.tune import tune
 
 __all__ = ["main"]
 
 
 @click.group(
-    commands=[bench, conform, devices, predict, train], context_settings={"help_option_names": ["-h", "--help"]}
+    commands=[bench, conform, devices, predict, train, tune], context_settings={"help_option_names": ["-h", "--help"]}
 )
 @click.version_option(pn.__version__, message="%(prog)s %(version)s")
 def _portanet() -> None:

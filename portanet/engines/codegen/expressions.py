@@ -33,10 +33,11 @@ def expression(dialect: Dialect, primitive: str, dtype: DType, *args: str) -> st
         case ["abs", x]:
             return dialect.call("fabs", dtype, x)
         case ["maximum" | "minimum", x, y]:
-            # C's fmax and fmin drop a NaN.
-            wins = _compare(dialect, x, ">" if primitive == "maximum" else "<", y, dtype)
-            if dtype.is_float:
-                wins = f"({wins}) | ({dialect.compare(x, '!=', x, dtype)})"
+            if dtype.is_float:  # C's fmax and fmin drop a NaN. With a constant y, this is one comparison.
+                loses = dialect.compare(x, "<=" if primitive == "maximum" else ">=", y, dtype)
+                wins = f"(!({loses})) & ({dialect.compare(y, '==', y, dtype)})"
+            else:
+                wins = _compare(dialect, x, ">" if primitive == "maximum" else "<", y, dtype)
             return dialect.select(wins, x, y, dtype)
     return dialect.call(primitive, dtype, *args)
 

@@ -1,5 +1,6 @@
 """Chooses the tiles and blocks of `kernels/matmul_cpu.cl`, which explains them, and fills it in."""
 
+import itertools
 from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple
@@ -21,6 +22,14 @@ _MOST_COLUMN_DEPTH = 128
 _SUMS_IN_FLIGHT = 8  # fewer leave the multipliers waiting for their own results
 _PAGE = 4096
 
+# Rows and vectors, by the size of a vector: as many sums as the registers hold beside the operands. Vectors of 16 bytes
+# may have 16 registers or 32.
+_REGISTER_TILES = {
+    16: [(4, 3), (8, 3), (6, 2), (6, 4)],
+    32: [(6, 2), (4, 3), (5, 2)],
+    64: [(6, 4), (8, 3), (12, 2), (8, 2)],
+}
+
 
 class CpuTiles(NamedTuple):
     """The register tile of a wide product, and how much is packed at a time."""
@@ -34,9 +43,12 @@ class CpuTiles(NamedTuple):
     """Rows of A that lie whole pages apart compete for one set of the L1 cache, which hurts unless it has many ways."""
 
     @classmethod
-    def for_vectors(cls, vector_bytes: int) -> "CpuTiles":
-        """As many sums as the registers hold beside the operands."""
-        return {16: cls(4, 3), 32: cls(6, 2), 64: cls(6, 4, packs_aliased_rows=False)}[vector_bytes]
+    def choices(cls, vector_bytes: int) -> list["CpuTiles"]:
+        """The default, and then the others."""
+        tiles = _REGISTER_TILES[vector_bytes]
+        default = cls(*tiles[0], packs_aliased_rows=vector_bytes < 64)
+        options = itertools.product(tiles, (256, 128, 384), (128, 192), (True, False))
+        return list(dict.fromkeys([default, *(cls(*tile, *others) for tile, *others in options)]))
 
 
 class _Block(NamedTuple):

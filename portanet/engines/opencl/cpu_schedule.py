@@ -106,6 +106,9 @@ class CpuSchedule(Schedule):
         body = RowLoops(rows, writer, self._lanes, ahead).body(work, span=span, share=share, block_rows=block_rows)
         return self.finish(rows.spec, writer, body, (-(-rows.count // share), work.parts))
 
+    def tile_choices(self) -> list[CpuTiles]:
+        return CpuTiles.choices(self.vector_bytes)
+
     def depth_of_a_part(self, product: Product) -> int:
         return self._blocking(product).best_span()
 
@@ -114,7 +117,7 @@ class CpuSchedule(Schedule):
         return self.finish(product.spec, product.writer, body, (blocks, product.parts))
 
     def _blocking(self, product: Product) -> Blocking:
-        tiles = self.tiles or CpuTiles.for_vectors(self.vector_bytes)
+        tiles = self.tiles or self.tile_choices()[0]
         return Blocking(product, tiles, self.vector_bytes, self.compute_units, self.local_memory)
 
     def attention_crew(self, dtype: DType, rows: int) -> Crew:

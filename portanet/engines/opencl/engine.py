@@ -1,6 +1,7 @@
 """An OpenCL device as a `ComputeEngine`."""
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import replace
 from functools import cached_property
 from typing import Literal, Self
@@ -10,13 +11,14 @@ import pyopencl as cl
 from numpy.typing import NDArray
 
 from portanet import settings
+from portanet.engines.disk_cache import DiskCache
 from portanet.engines.interface import Buffer, ComputeEngine, DeviceInfo, Kernel, Region
 from portanet.engines.opencl.cpu_schedule import CpuSchedule
 from portanet.engines.opencl.drivers import find_devices
 from portanet.engines.opencl.gpu_schedule import GpuSchedule
 from portanet.engines.opencl.own import Function, OwnSpec, own_kernel
 from portanet.engines.opencl.pacing import work_of
-from portanet.engines.opencl.runtime import Runtime
+from portanet.engines.opencl.runtime import Runtime, identity_of
 from portanet.engines.opencl.schedule import Schedule
 from portanet.engines.opencl.source import KernelSource
 from portanet.engines.optional_specs import (
@@ -28,6 +30,7 @@ from portanet.engines.optional_specs import (
     TriangularSolveSpec,
 )
 from portanet.engines.specs import KernelSpec
+from portanet.engines.tuning import Tiles
 from portanet.lru import LruCache
 
 _REGION_BYTES = 16  # a pointer and an offset
@@ -41,7 +44,11 @@ class OpenCLEngine(ComputeEngine):
         self._given_queue = queue
         self._functions: LruCache[tuple[str, str], Function] = LruCache(256)
         self._argument_limit: int = device.max_parameter_size
-        self._schedule = _schedule_for(device)
+        untuned = _schedule_for(device)
+        self._tuning = DiskCache("tuning", "\n".join([*identity_of(device), type(untuned).__name__]))
+        stored = self._tuning.get("tiles")
+        tiles = next((each for each in untuned.tile_choices() if repr(each).encode() == stored), None)
+        self._schedule = replace(untuned, tiles=tiles)
 
     @cached_property
     def runtime(self) -> Runtime:
@@ -65,6 +72,18 @@ class OpenCLEngine(ComputeEngine):
         return self._functions.get((source, name)) or self._functions.put(
             (source, name), Function(self.runtime, source, name)
         )
+
+    def tile_choices(self) -> Sequence[Tiles]:
+        return self._schedule.tile_choices()
+
+    def with_tiles(self, tiles: Tiles) -> Self:
+        twin = copy(self)
+        twin.runtime, twin._schedule = self.runtime, replace(self._schedule, tiles=tiles)
+        return twin
+
+    def remember(self, tiles: Tiles) -> bool:
+        self._tuning.put("tiles", repr(tiles).encode())
+        return self._tuning.get("tiles") == repr(tiles).encode()
 
     def describe(self) -> DeviceInfo:
         device = self.device

@@ -1,5 +1,6 @@
 """The schedule for GPUs: a work-item a point, coalesced reads, and cooperation through local memory."""
 
+import itertools
 from dataclasses import dataclass
 from math import isqrt, prod
 from typing import NamedTuple
@@ -116,6 +117,15 @@ class GpuSchedule(Schedule):
         return self.finish(
             rows.spec, writer, text.splitlines(), (-(-rows.count // teams), work.parts), self._group_size
         )
+
+    def tile_choices(self) -> list[GpuTiles]:
+        options = itertools.starmap(GpuTiles, itertools.product((16, 8), (8, 4), (8, 4, 2), (16, 32, 8)))
+        allowed = [
+            each
+            for each in options
+            if each.side <= each.slab and each.side**2 <= self._group_size and each.local_bytes(4) <= self.local_memory
+        ]
+        return list(dict.fromkeys([GpuTiles(), *allowed]))  # the default shrinks to fit
 
     def depth_of_a_part(self, product: Product) -> int:
         tiles = self._tiles_for(product)

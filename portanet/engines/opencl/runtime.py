@@ -49,6 +49,11 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_drain_queues)
 
 
+def identity_of(device: cl.Device) -> list[str]:
+    """What a stored binary or tuning holds for."""
+    return [device.platform.version, device.name, device.version, device.driver_version]
+
+
 class Runtime:
     def __init__(self, device: cl.Device, queue: cl.CommandQueue | None = None) -> None:
         refuse_forks()
@@ -61,8 +66,7 @@ class Runtime:
         # Division and square roots may otherwise be a few units in the last place off.
         exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
         self._options = ["-cl-std=CL1.2", "-w", *(["-cl-fp32-correctly-rounded-divide-sqrt"] if exact else [])]
-        identity = [device.platform.version, device.name, device.version, device.driver_version, *self._options]
-        self._binaries = DiskCache("opencl", "\n".join(identity))
+        self._binaries = DiskCache("opencl", "\n".join([*identity_of(device), *self._options]))
         self._built: LruCache[str, cl.Kernel] = LruCache(4096)
         self._lock = threading.Lock()  # a kernel's arguments are shared between threads
         self._places_buffers = not device.host_unified_memory  # else there is nowhere to move one to

@@ -1,7 +1,7 @@
 """How work is spread over a device. This is what the CPU and the GPU schedule share."""
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 
@@ -21,6 +21,7 @@ from portanet.engines.optional_specs import (
 )
 from portanet.engines.scalar import Accumulator, Operand, ScalarProgram, Store
 from portanet.engines.specs import KernelSpec, MatmulSpec
+from portanet.engines.tuning import Tiles
 from portanet.layout import contiguous
 
 
@@ -32,6 +33,8 @@ class Schedule(codegen.Schedule[KernelSource]):
     vector_bytes: int
     local_memory: int
     max_group_size: int
+    tiles: Tiles | None = None
+    """Those of a large product, if not the default."""
 
     def kernels(self, spec: KernelSpec) -> tuple[list[KernelSource], int]:
         match spec:
@@ -78,6 +81,10 @@ class Schedule(codegen.Schedule[KernelSource]):
 
         second = self.for_each(spec, shape, add_up, vectorize=can_vectorize(spec.epilogue), cost=parts)
         return [first, second], layout.size * spec.dtype.itemsize
+
+    @abstractmethod
+    def tile_choices(self) -> Sequence[Tiles]:
+        """The default first."""
 
     @abstractmethod
     def depth_of_a_part(self, product: Product) -> int:
