@@ -68,12 +68,13 @@ def simulate(start, tmp_path):
 
     def run(options, *arguments, **variables):
         log = tmp_path / "oclgrind.log"
-        checks = ["--data-races", "--uniform-writes", "--check-api", "--num-threads", "1", "--log", log]
+        checks = ["--data-races", "--uniform-writes", "--check-api", "--max-errors", "20", "--log", log]
+        checks += ["--num-threads", "1"]  # the rows run side by side
         checks += ["--build-options", "-cl-opt-disable"]  # it cannot follow uninitialised values through optimised code
         done = start("oclgrind", *checks, *options.split(), sys.executable, *arguments, **variables)
         complaints = re.sub(r"\d+ warnings? generated\.\n", "", done.stderr.replace(NVIDIA_QUESTION, ""))  # despite -w
-        assert done.returncode == 0, done.stdout + complaints + log.read_text()[:5000]
-        return (complaints + log.read_text())[:5000]
+        assert done.returncode == 0, done.stdout + complaints + log.read_text()
+        return complaints + log.read_text()
 
     return run
 
@@ -139,7 +140,7 @@ def test_oclgrind(simulate, device, variables, options):
         ("barrier(CLK_LOCAL_MEM_FENCE);", "", "data race"),
         ("barrier(CLK_LOCAL_MEM_FENCE);", "if (member) barrier(CLK_LOCAL_MEM_FENCE);", "divergence"),
         ("row < rows &&", "row <= rows &&", "Invalid write"),
-        ("sums[i][j] = 0;", ";", "Uninitialized value"),
+        ("sums[i][j] = 0;", ";", "uninitialized value"),
     ],
     ids=["race", "barrier", "overrun", "uninitialised"],
 )
@@ -153,7 +154,8 @@ with kernel_workout.use(pn.asarray(0, device="opencl:oclgrind").device.engine):
     (x @ x).numpy()
 """
     path = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
-    assert report in simulate("--uninitialized --max-wgsize 16", "-c", script, **GPU, PYTHONPATH=path)
+    options = "--uninitialized" if "uninitialized" in report else ""  # its reports would crowd out the others
+    assert report in simulate(f"{options} --max-wgsize 16", "-c", script, **GPU, PYTHONPATH=path)
 
 
 def test_little_memory(simulate):

@@ -87,7 +87,7 @@ def growth(python, engine, loop):
 
 @pytest.mark.long
 @pytest.mark.parametrize("step", ["step", "pn.jit(step)"], ids=["eager", "compiled"])
-def test_memory_is_flat_over_ten_thousand_steps(engine, python, step):
+def test_memory_is_flat_over_ten_thousand_steps(opencl, python, step):
     loop = f"""
         run = {step}
         for number in range(11_000):
@@ -95,22 +95,25 @@ def test_memory_is_flat_over_ten_thousand_steps(engine, python, step):
                 before = memory()
             run(batch(16))
     """
-    in_use, cached, blocks, resident = growth(python, engine, loop)
+    in_use, cached, blocks, resident = growth(python, opencl, loop)
     assert (in_use, cached) == (0, 0)
     assert blocks < 1000  # one object a step would be ten times this
     assert resident < 2 << 20
 
 
 @pytest.mark.long
-def test_memory_is_flat_over_a_thousand_shapes(engine, python):
-    """The first shapes fill the caches of plans and kernels, which are bounded."""
+def test_memory_is_flat_over_a_thousand_shapes(opencl, python):
+    """The first shapes fill the caches of layouts, plans and kernels, which are bounded."""
     loop = """
-        for rows in range(1700):
-            if rows == 700:
+        from portanet.layout import contiguous
+        for rows in range(contiguous.cache_info().maxsize):
+            contiguous((10_000 + rows, 8))
+        for rows in range(1500):
+            if rows == 500:
                 before = memory()
             step(batch(33 + rows))
     """
-    in_use, cached, blocks, resident = growth(python, engine, loop)
+    in_use, cached, blocks, resident = growth(python, opencl, loop)
     print(in_use, cached, blocks, resident)
     assert in_use == 0
     assert cached < 4 << 20  # a buffer for each shape would be over 100 MB
@@ -145,7 +148,7 @@ def test_the_host_stays_only_a_little_ahead(opencl, monkeypatch, size, launches,
 
 
 @pytest.mark.long
-def test_ctrl_c_ends_a_loop_of_large_products(engine):
+def test_ctrl_c_ends_a_loop_of_large_products(opencl):
     """A thousand of these take minutes, so a run that had queued them would outlast the wait."""
     script = """
 import numpy as np, portanet as pn
@@ -156,7 +159,7 @@ for number in range(1_000_000):
     if number == 2:
         print(flush=True)
 """
-    environment = os.environ | {"PORTANET_ENGINE": engine}
+    environment = os.environ | {"PORTANET_ENGINE": opencl}
     command = [sys.executable, "-c", "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)" + script]
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as child:
         try:
