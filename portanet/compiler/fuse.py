@@ -1,7 +1,8 @@
 """Decides which nodes share a kernel. Both passes take time in proportion to the graph, and nothing is recomputed."""
 
+from bisect import bisect
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from math import prod
 
 from portanet.compiler.groups import Group, Read, Stage
@@ -77,12 +78,17 @@ class _Fuser:
         has row kernels, maps and reductions also join the reductions that they follow or share an operand with.
         """
         latest_loop: dict[int, Group] = {}
-        latest_reduction: dict[Node, Group] = {}  # by operand
+        latest_reduction: dict[Hashable, Group] = {}
+        milestones = sorted(group.time for group in groups if group.anchor and not frame_of(group))
         for group in groups:
             size = prod(group.body.shape) if group.body else 0
             needs = [(source, read) for read in group.reads() if (source := self._source(read, group))]
             sources = _latest_first(source for source, _ in needs)
-            kin = [self._now(latest_reduction[each.base]) for each in _buffers(group) if each.base in latest_reduction]
+            # Reductions are kin if they share an operand, or if no heavier kernel stands between them: waiting for one
+            # another then keeps nothing in memory for long.
+            ties: list[Hashable] = [each.base for each in _buffers(group) if each.layout.size > _TINY]
+            ties += [(frame, bisect(milestones, group.time))] if (frame := frame_of(group)) else []
+            kin = [self._now(latest_reduction[each]) for each in ties if each in latest_reduction]
             sibling = self._now(latest_loop.get(size, group))
             is_close = sibling is not group and (size <= _TINY or sibling.operands & _buffers(group))
             if not (
@@ -94,7 +100,7 @@ class _Fuser:
             merged = self._now(group)
             self._read |= set(map(self._now, sources)) - {merged}
             if frame_of(merged):
-                latest_reduction |= {each.base: merged for each in _buffers(group) if each.layout.size > _TINY}
+                latest_reduction |= dict.fromkeys(ties, merged)
         return _latest_first(self.group_of.values())[::-1]
 
     def _now(self, group: Group) -> Group:

@@ -48,7 +48,9 @@ class CpuTiles(NamedTuple):
         tiles = _REGISTER_TILES[vector_bytes]
         default = cls(*tiles[0], packs_aliased_rows=vector_bytes < 64)
         options = itertools.product(tiles, (256, 128, 384), (128, 192), (True, False))
-        return list(dict.fromkeys([default, *(cls(*tile, *others) for tile, *others in options)]))
+        return list(
+            dict.fromkeys([default, *(cls(*tile, depth, panel, packs) for tile, depth, panel, packs in options)])
+        )
 
 
 class _Block(NamedTuple):
