@@ -258,6 +258,12 @@ def attention():
             *with_gradients(lambda *given: attend(*given, attn_mask=mask), query[:1, :5], key[:1], key[:1, :, :3]),
         ]
 
+    def from_a_start(query, key, value, start):
+        return with_gradients(lambda *given: attend(*given, is_causal=True, query_start=start), query, key, value)
+
+    def one_query(cache, start):  # a CPU's vectors then run along the depth
+        return [attend(cache[:1], cache, cache, is_causal=True, query_start=start)]
+
     def halves(query, key, bias):
         query, key, bias = (each.astype(pn.float16) for each in (query, key, bias))
         return [attend(query, key, key, attn_mask=bias)]
@@ -268,6 +274,8 @@ def attention():
     # Enough rows for two vectors, and as many columns as lanes, which a CPU transposes.
     (rows,) = whole_numbers((33, 16))
     compare(lambda x: with_gradients(lambda x: attend(x, x[:3], x[:3]), x), rows / 4, ulps=32, atol=32 * EPSILON)
+    compare(from_a_start, query, key, value, np.array([-3, 9]), ulps=32, atol=32 * EPSILON)
+    compare(one_query, rows / 4, np.array(20), ulps=32, atol=32 * EPSILON)
     compare(halves, np.tile(query[0, :5], 4), np.tile(key[0], 4), bias, ulps=1, atol=32 * EPSILON)
 
 

@@ -52,6 +52,9 @@ class Attention:
     `query` is (*batch, queries, depth), `key` is (*batch, keys, depth) and `value` is (*batch, keys, value_depth), all
     of one float dtype, with neither depth over `DEEPEST`. `mask`, if any, is (*batch, queries, keys). A key is hidden
     from a query, whatever its score, where the mask is false or −∞, and if `is_causal`, where it comes after the query.
+
+    Query i stands at key i, unless there is a `query_start`. That is `int64`, (*batch, 1, 1), may hold any value, and
+    puts query i at key `query_start` + i.
     """
 
     DEEPEST: ClassVar[int] = 256
@@ -67,6 +70,7 @@ class Attention:
     key: Operand
     value: Operand
     mask: Operand | None
+    query_start: Operand | None = None
 
 
 @dataclass(frozen=True, slots=True)

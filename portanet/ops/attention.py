@@ -1,4 +1,8 @@
-"""Attention, on operands that have been checked and broadcast. No score is kept for the backward pass."""
+"""Attention, on operands that have been checked and broadcast. No score is kept for the backward pass.
+
+The `limits` on what a query sees are a mask and the queries' start among the keys. Either may be absent, and only the
+start is an integer.
+"""
 
 from collections.abc import Callable, Sequence
 from math import inf
@@ -20,14 +24,20 @@ from portanet.ops.reductions import largest
 
 
 @Op
-def weights(query: Tensor, key: Tensor, *mask: Tensor, scale: float, is_causal: bool, working: DType) -> Tensor:
+def weights(query: Tensor, key: Tensor, *limits: Tensor, scale: float, is_causal: bool, working: DType) -> Tensor:
     """softmax(scale · query·keyᵀ + mask) in `working`, with zeros for a query that sees no key."""
     scores = (cast(query, working) @ cast(key, working).mT) * scale
-    for each in mask:
-        bias = each if each.dtype is bool_ else cast(each, working)
-        scores = where(bias, scores, -inf) if each.dtype is bool_ else where(bias == -inf, -inf, scores + bias)
+    start: Tensor | int = 0
+    for each in limits:
+        if each.dtype.is_integer:
+            start = each
+        elif each.dtype is bool_:
+            scores = where(each, scores, -inf)
+        else:
+            bias = cast(each, working)
+            scores = where(bias == -inf, -inf, scores + bias)
     if is_causal:
-        scores = where(positions_along(scores, -1) <= positions_along(scores, -2), scores, -inf)
+        scores = where(positions_along(scores, -1) - positions_along(scores, -2) <= start, scores, -inf)
     last = (scores.ndim - 1,)
     peaks = largest(scores.detach(), axes=last)
     powers = exp(scores - spread(where(peaks == -inf, 0, peaks), scores.shape, last))
@@ -36,13 +46,21 @@ def weights(query: Tensor, key: Tensor, *mask: Tensor, scale: float, is_causal: 
 
 
 def _attend(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *, scale: float, is_causal: bool, working: DType
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    start: Tensor | None,
+    *,
+    scale: float,
+    is_causal: bool,
+    working: DType,
 ) -> Sequence[Tensor]:
-    masks = [] if mask is None else [mask]
-    if _has_kernel(query, value, working) and not needs_gradient([query, key, value, *masks]):
-        out, *statistics = _kernel.several(query, key, value, *masks, scale=scale, is_causal=is_causal)
+    limits = _present(mask, start)
+    if _has_kernel(query, value, working) and not needs_gradient([query, key, value, *limits]):
+        out, *statistics = _kernel.several(query, key, value, *limits, scale=scale, is_causal=is_causal)
         return [out, out, *statistics]
-    mixed = weights(query, key, *masks, scale=scale, is_causal=is_causal, working=working) @ cast(value, working)
+    mixed = weights(query, key, *limits, scale=scale, is_causal=is_causal, working=working) @ cast(value, working)
     return [cast(mixed, query.dtype)]
 
 
@@ -52,29 +70,34 @@ def _attend_backward(
     key: Tensor,
     value: Tensor,
     mask: Tensor | None,
+    start: Tensor | None,
     *by_products: Tensor,
     scale: float,
     is_causal: bool,
     working: DType,
 ) -> Sequence[Tensor | None]:
-    masks, last = [] if mask is None else [mask], (grad.ndim - 1,)
+    limits, last = _present(mask, start), (grad.ndim - 1,)
     wide_grad = cast(grad, working)
-    chances = weights(query, key, *masks, scale=scale, is_causal=is_causal, working=working)
+    chances = weights(query, key, *limits, scale=scale, is_causal=is_causal, working=working)
     slopes = wide_grad @ cast(value, working).mT
     score_grad = chances * (slopes - spread(total(chances * slopes, axes=last), slopes.shape, last))
     gradients: Sequence[Tensor]
     if by_products:  # of the above, only what a mask's gradient needs is then computed, if that is wanted
         out, peaks, shares = by_products
         dots = total(wide_grad * cast(out, working), axes=last)
-        operands = grad, peaks, shares, dots, query, key, value, *masks
+        operands = grad, peaks, shares, dots, query, key, value, *limits
         gradients = _gradient_kernel.several(*operands, scale=scale, is_causal=is_causal)
     else:
         query_grad, key_grad = score_grad @ cast(key, working) * scale, score_grad.mT @ cast(query, working) * scale
         gradients = [cast(each, grad.dtype) for each in (query_grad, key_grad, chances.mT @ wide_grad)]
-    return [*gradients, None if mask is None or mask.dtype is bool_ else cast(score_grad, mask.dtype)]
+    return [*gradients, None if mask is None or mask.dtype is bool_ else cast(score_grad, mask.dtype), None]
 
 
 attend = Fused(_attend, _attend_backward)
+
+
+def _present(*operands: Tensor | None) -> list[Tensor]:
+    return [each for each in operands if each is not None]
 
 
 def _has_kernel(query: Tensor, value: Tensor, working: DType) -> bool:
@@ -84,7 +107,7 @@ def _has_kernel(query: Tensor, value: Tensor, working: DType) -> bool:
 
 
 @Primitive
-def _kernel(query: Node, key: Node, value: Node, *mask: Node, scale: float, is_causal: bool) -> list[Node]:
+def _kernel(query: Node, key: Node, value: Node, *limits: Node, scale: float, is_causal: bool) -> list[Node]:
     describe = _describer(query, value, scale, is_causal)
     statistic = query.dtype.arithmetic, contiguous(query.shape[:-1])
     out = query.dtype, _ordered_as(query, (*query.shape[:-1], value.shape[-1]))
@@ -92,7 +115,7 @@ def _kernel(query: Node, key: Node, value: Node, *mask: Node, scale: float, is_c
     def build(*operands: Operand) -> KernelSpec:
         return AttentionSpec(describe(*operands[:-3]), *operands[-3:])
 
-    return nodes.kernel(build, [query, key, value, *mask], [out, statistic, statistic])
+    return nodes.kernel(build, [query, key, value, *limits], [out, statistic, statistic])
 
 
 @Primitive
@@ -110,8 +133,11 @@ def _gradient_kernel(*inputs: Node, scale: float, is_causal: bool) -> list[Node]
 def _describer(query: Node, value: Node, scale: float, is_causal: bool) -> Callable[..., Attention]:
     (*batch, queries, depth), (keys, value_depth) = query.shape, value.shape[-2:]
 
-    def describe(query: Operand, key: Operand, value: Operand, mask: Operand | None = None) -> Attention:
-        return Attention(tuple(batch), queries, keys, depth, value_depth, scale, is_causal, query, key, value, mask)
+    def describe(query: Operand, key: Operand, value: Operand, *limits: Operand) -> Attention:
+        mask = next((each for each in limits if not each.dtype.is_integer), None)
+        start = next((each for each in limits if each.dtype.is_integer), None)
+        sizes = tuple(batch), queries, keys, depth, value_depth
+        return Attention(*sizes, scale, is_causal, query, key, value, mask, start)
 
     return describe
 

@@ -7,6 +7,7 @@ from portanet.conformance.drawing import Draw
 from portanet.conformance.record import FLOATS, Record
 from portanet.conformance.tolerances import Evidence, Tolerance
 from portanet.conformance.values import FINITE, Domain
+from portanet.dtypes import int64
 from portanet.layout import Shape
 from portanet.reference.attention import attention
 
@@ -41,6 +42,9 @@ def _attended(d: Draw) -> Call:
         heads = d.length(1, 2)
         batch, key_batch = (*batch, heads * d.option(1, 2, 3)), (*key_batch, heads)
         options["enable_gqa"] = True
+    if "is_causal" in options and d.flag():  # from where no query sees a key to where all see them all
+        starts = d.rng.integers(-queries - 1, keys + 2, d.narrower(batch))
+        options["query_start"] = d.holding(starts, int64, operand=False)
     shapes = (*batch, queries, depth), (*key_batch, keys, depth), (*key_batch, keys, value_depth)
     tensors = [d.tensor(shape, SMALL) for shape in shapes]
     return Call(*tensors, **d.some(attn_mask=_mask(d, d.narrower((*batch, queries, keys)))), **options)
@@ -64,8 +68,10 @@ RECORDS = [
                 Call(ones(3, 3, 4), *_FITTING[1:], enable_gqa=True),
                 Call(*_FITTING, ones(5, 3)),
                 Call(*_FITTING, dropout_p=1.5),
+                Call(*_FITTING, query_start=1),
+                Call(*_FITTING, is_causal=True, query_start=integers([1, 2, 3])),
             ],
-            TypeError: [Call(*_FITTING, integers([1] * 5))],
+            TypeError: [Call(*_FITTING, integers([1] * 5)), Call(*_FITTING, is_causal=True, query_start=0.5)],
         },
     )
 ]

@@ -36,7 +36,7 @@ def forward(spec: AttentionSpec, writer: KernelWriter, crew: Crew) -> list[str]:
         exp=side.exp,
         stage=side.stage(given.key, given.value),
         scores=side.scores("query"),
-        mix_values=side.mix("mixed", "scores", "wide_tile", given.value_depth, fade="fade[v]"),
+        mix_values=side.mix("mixed", "scores", "wide_tile", given.value_depth, fade="fade"),
         store=side.store_rows(spec.out, "mixed", given.value_depth) + statistics,
     )
 
@@ -62,6 +62,7 @@ def arrays_of(spec: AttentionSpec | AttentionGradientSpec) -> list[tuple[Shape, 
         (given.key, given.keys, given.depth),
         (given.value, given.keys, given.value_depth),
         (given.mask, given.queries, given.keys),
+        (given.query_start, 1, 1),
         (like_out, given.queries, given.value_depth),
     ]
     return [((*given.batch, rows, columns), each.strides) for each, rows, columns in matrices if each is not None]
@@ -88,7 +89,7 @@ def _gradient(
         exp=side.exp,
         stage=side.stage(*other),
         scores=side.scores("deep"),
-        slopes=_lines("dots", dots="slopes", owned="wide", tile="wide_tile", width="VALUE_DEPTH", after=""),
+        slopes=side.dots("slopes", "wide", "wide_tile", given.value_depth),
         peak=side.of_query(spec.peaks),
         share=side.of_query(spec.shares),
         dot=side.of_query(spec.dots),
@@ -116,7 +117,7 @@ class _Side:
         tile = next((tile for tile in (16, 8) if tile * row_bytes <= crew.local_memory // 2), 4)
         return _lines(
             "setup",
-            number=self._writer.dialect().type(self._dtype),
+            number=self._type(1),
             vector=self._vectors.type(self._dtype),
             constants=constants(
                 MEMBERS=crew.members,
@@ -133,6 +134,7 @@ class _Side:
             owns=self._writer.size("own_count", owns),
             others=self._writer.size("other_count", others),
             unravel_batch=self._unravel_batch,
+            shift=self._shift(),
             lane_numbers=f"(vector)({', '.join(map(str, range(crew.lanes)))})",
         )
 
@@ -153,12 +155,27 @@ class _Side:
         return [_BARRIER, *copies, _BARRIER] if self._crew.members > 1 else copies
 
     def scores(self, owned: str) -> list[str]:
-        dots = _lines("dots", dots="scores", owned=owned, tile="deep_tile", width="DEPTH", after=f" * {self.scale}")
+        dots = self.dots("scores", owned, "deep_tile", self._given.depth, after=f" * {self.scale}")
         return _lines("scores", dots=dots, bias=self._bias())
 
-    def mix(self, total: str, weights: str, tile: str, width: int, fade: str = "(vector)1") -> list[str]:
+    def dots(self, name: str, owned: str, tile: str, width: int, after: str = "") -> list[str]:
+        parts = {"dots": name, "owned": owned, "tile": tile, "width": width, "after": after}
+        if not self._runs_along_a_row(width):
+            return _lines("dots", **parts)
+        halve, sums, lanes = [], "sums", self._crew.run
+        while lanes := lanes // 2:
+            halve.append(f"const {self._type(lanes)} sums{lanes} = {sums}.lo + {sums}.hi;")
+            sums = f"sums{lanes}"
+        return _lines("lone_dots", **parts, run=self._crew.run, run_type=self._type(self._crew.run), halve=halve)
+
+    def mix(self, total: str, weights: str, tile: str, width: int, fade: str = "") -> list[str]:
+        """`fade` names an array of factors for what has been summed so far."""
+        parts = {"total": total, "weights": weights, "tile": tile, "width": width}
+        if self._runs_along_a_row(width):
+            run = self._crew.run
+            return _lines("lone_mix", **parts, run=run, run_type=self._type(run), fade=f"{fade}[0]" if fade else "1")
         step = next(step for step in (16, 8, 4, 2, 1) if width % step == 0 and step <= self._crew.sums)
-        return _lines("mix", total=total, weights=weights, tile=tile, width=width, step=step, fade=fade)
+        return _lines("mix", **parts, step=step, fade=f"{fade}[v]" if fade else "(vector)1")
 
     def store(self, operand: Operand, register: str, *columns: str) -> list[str]:
         lines = []
@@ -183,6 +200,21 @@ class _Side:
     def _turns_squares(self, operand: Operand, width: int) -> bool:
         """Whether rows can be moved as vectors and transposed, which is faster than moving each lane."""
         return self._crew.lanes > 1 and width % self._crew.lanes == 0 and operand.strides[-1] == 1
+
+    def _runs_along_a_row(self, width: int) -> bool:
+        """Whether a work-item with vector registers owns only one row, as it does when decoding."""
+        return self._crew.lanes == 1 < self._crew.run and width % self._crew.run == 0
+
+    def _type(self, lanes: int) -> str:
+        return self._writer.dialect(lanes).type(self._dtype)
+
+    def _shift(self) -> str:
+        if self._given.query_start is None:
+            return "0"
+        start = self._writer.load(self._given.query_start, Point([*self._batch, "0", "0"]))
+        # Beyond these bounds nothing changes, and an index could overflow.
+        sign, queries, keys = ("-", "others", "owns") if self._owns_keys else ("", "owns", "others")
+        return f"{sign}(index_t)clamp({start}, -(long){queries}, (long){keys})"
 
     def _bias(self) -> str:
         mask, vectors = self._given.mask, self._vectors

@@ -3,7 +3,7 @@
 from math import sqrt
 
 from portanet.core.tensor import Tensor
-from portanet.dtypes import bool_, promote
+from portanet.dtypes import bool_, int64, promote
 from portanet.errors import ArgumentError, DTypeError, ShapeError
 from portanet.nn.functional.dropout import dropout
 from portanet.ops.attention import attend, weights
@@ -29,6 +29,8 @@ def scaled_dot_product_attention(
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
+    *,
+    query_start: Tensor | int | None = None,
 ) -> Tensor:
     """softmax(scale · query·keyᵀ + attn_mask) · value, where `scale` is by default 1/√depth.
 
@@ -36,6 +38,10 @@ def scaled_dot_product_attention(
     give (..., heads, queries, value_depth). `attn_mask` broadcasts to (..., heads, queries, keys). Floats are added,
     and bools are true where a query may look. `is_causal` also hides the keys after number i from query i. A query that
     sees no key gives zeros. With `enable_gqa`, keys and values have fewer heads, each serving a run of the query's.
+
+    With `is_causal`, `query_start` puts query i at key number `query_start` + i. It is an integer, or a tensor of them
+    that broadcasts to (..., heads). As a tensor it lets one compiled step attend to the filled part of a key-value
+    cache of any fill. What lies in the rest must be finite.
 
     The softmax is computed in the `stable` slot. The scores are kept for the backward pass only if there is dropout.
     """
@@ -56,6 +62,7 @@ def scaled_dot_product_attention(
     shared = [(*each.shape[:-3], query.shape[-3]) if groups > 1 else each.shape[:-2] for each in (key, value)]
     batch = common_shape(_NAME, query.shape[:-2], *shared)
     mask = _mask(attn_mask, query, (*batch, query.shape[-2], key.shape[-2]))
+    start = _start(query_start, query, batch, is_causal)
 
     # The heads that share a key get an axis of their own, along which that key is broadcast and never copied.
     split = (*batch[:-1], batch[-1] // groups, groups) if groups > 1 else batch
@@ -64,22 +71,26 @@ def scaled_dot_product_attention(
         broadcast(cast(each, dtype)[..., None, :, :] if groups > 1 else cast(each, dtype), split + each.shape[-2:])
         for each in (key, value)
     )
-    mask = None if mask is None else reshape(mask, split + mask.shape[-2:])
+    mask, start = (None if each is None else reshape(each, split + each.shape[-2:]) for each in (mask, start))
     if dropout_p:
-        out = dropout(attention_weights(query, key, mask, is_causal, scale), dropout_p) @ value
+        out = dropout(attention_weights(query, key, mask, is_causal, scale, start), dropout_p) @ value
     else:
-        out = attend(query, key, value, mask, **_settings(query, is_causal, scale))[0]
+        out = attend(query, key, value, mask, start, **_settings(query, is_causal, scale))[0]
     return reshape(out, batch + out.shape[-2:])
 
 
 def attention_weights(
-    query: Tensor, key: Tensor, attn_mask: Tensor | None = None, is_causal: bool = False, scale: float | None = None
+    query: Tensor,
+    key: Tensor,
+    attn_mask: Tensor | None = None,
+    is_causal: bool = False,
+    scale: float | None = None,
+    start: Tensor | None = None,
 ) -> Tensor:
     """The softmax inside `scaled_dot_product_attention`: (..., queries, keys), in the query's dtype."""
     mask = _mask(attn_mask, query, (*query.shape[:-1], key.shape[-2]))
-    return cast(
-        weights(query, key, *([] if mask is None else [mask]), **_settings(query, is_causal, scale)), query.dtype
-    )
+    limits = [each for each in (mask, start) if each is not None]
+    return cast(weights(query, key, *limits, **_settings(query, is_causal, scale)), query.dtype)
 
 
 def _settings(query: Tensor, is_causal: bool, scale: float | None) -> dict[str, object]:
@@ -98,6 +109,19 @@ def _groups(query: Tensor, key: Tensor, value: Tensor) -> int:
             "heads; the last two must be equal, and divide the first"
         )
     return heads // fewer if fewer else 1
+
+
+def _start(start: Tensor | int | None, query: Tensor, batch: tuple[int, ...], is_causal: bool) -> Tensor | None:
+    if start is None:
+        return None
+    if not is_causal:
+        raise ArgumentError(f"{_NAME}: query_start moves the causal mask, and there is none; pass is_causal=True")
+    if not (dtype := result_dtype([start])).is_integer:
+        raise DTypeError(
+            f"{_NAME}: a query_start of {dtype} is not a key's number; pass an integer, or a tensor of them"
+        )
+    start = cast(on_device_of(_NAME, query, start, int64), int64)
+    return reshape(broadcast(start, fitted(f"{_NAME}: query_start", start, batch)), (*batch, 1, 1))
 
 
 def _mask(mask: Tensor | None, query: Tensor, shape: tuple[int, ...]) -> Tensor | None:

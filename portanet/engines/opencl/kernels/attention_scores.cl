@@ -1,11 +1,11 @@
 $dots
-const bool meets_diagonal = CAUSAL && (OWNS_KEYS ? front < own + OWNED : front + TILE > own);
+const bool meets_diagonal = CAUSAL && (OWNS_KEYS ? front < own + shift + OWNED : front + TILE > own + shift);
 for (int j = 0; (MASKED || meets_diagonal || front + TILE > others) && j < TILE; j++) {
     const index_t other = min(front + j, others - 1);
     EACH_VECTOR {
         const vector bias = $bias, hidden = (vector)(-INFINITY);
         vector score = bias == hidden ? hidden : scores[j][v] + bias;
-        const vector level = (vector)(number)(other - own - v * LANES);  // the lane whose row has the other's number
+        const vector level = (vector)(number)(other - shift - own - v * LANES);  // the lane that is level with it
         if (CAUSAL) score = (OWNS_KEYS ? lane_numbers > level : lane_numbers < level) ? hidden : score;
         scores[j][v] = front + j < others ? score : hidden;
     }

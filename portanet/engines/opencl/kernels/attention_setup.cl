@@ -24,6 +24,8 @@ const index_t start = group_start + member * OWNED;
 const index_t own = min(start, owns - OWNED);
 const vector lane_numbers = $lane_numbers;
 
-// Under a causal mask, whole tiles are hidden from the group.
-const index_t begin = CAUSAL && OWNS_KEYS ? min(group_start, owns - OWNED) : 0;
-const index_t end = CAUSAL && !OWNS_KEYS ? min(group_start + MEMBERS * OWNED, others) : others;
+// An owned row stands level with the other side's row whose number is greater by `shift`.
+const index_t shift = $shift;
+// Under a causal mask, whole tiles are hidden from the group, and are not read.
+const index_t begin = CAUSAL && OWNS_KEYS ? max(min(group_start, owns - OWNED) + shift, (index_t)0) : 0;
+const index_t end = CAUSAL && !OWNS_KEYS ? min(min(group_start + MEMBERS * OWNED, owns) + shift, others) : others;
