@@ -26,6 +26,8 @@ class Scope(threading.local):
     """The choice of `use_precision`, which new modules keep."""
     slots: Precision | None = None
     """The profile of the module whose `forward` is running."""
+    draws_weights: bool = True
+    """False inside `skip_init`."""
     repeating: str = ""
     """The name of a function that is being run again, and must give what it gave before."""
     layer: str = ""

@@ -29,6 +29,7 @@ from portanet.nn.layers.positions import RotaryEmbedding, SinusoidalPositions
 from portanet.nn.layers.recurrent import GRU, LSTM, GRUCell, LSTMCell
 from portanet.nn.layers.shapes import Flatten, Identity, Upsample
 from portanet.nn.layers.transformer import TransformerEncoder, TransformerEncoderLayer
+from portanet.nn.lora import add_lora, load_lora, lora_state_dict, merge_lora
 from portanet.nn.module import Module
 from portanet.nn.ternary import BitLinear, pack_ternary
 
@@ -86,9 +87,13 @@ __all__ = [
     "TransformerEncoder",
     "TransformerEncoderLayer",
     "Upsample",
+    "add_lora",
     "checkpoint",
     "functional",
     "init",
+    "load_lora",
+    "lora_state_dict",
+    "merge_lora",
     "pack_ternary",
     "utils",
 ]

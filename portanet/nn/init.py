@@ -1,6 +1,7 @@
 """Fills a tensor, as PyTorch's functions of the same names do and from the same random stream. Each returns it."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from statistics import NormalDist
 from typing import Any, Literal, TypeAlias, TypeVar
@@ -9,6 +10,7 @@ import numpy as np
 
 from portanet.core.autodiff import no_grad
 from portanet.core.mersenne import Array, MersenneTwister
+from portanet.core.scope import scope
 from portanet.core.tensor import Tensor
 from portanet.errors import ArgumentError, ShapeError
 from portanet.ops import random
@@ -60,11 +62,11 @@ def ones_(tensor: T) -> T:
 
 def uniform_(tensor: T, a: float = 0.0, b: float = 1.0) -> T:
     """Uniform in [a, b)."""
-    return _fill(tensor, random.uniform("uniform_", a, b, tensor.shape, tensor.dtype, tensor.device))
+    return _draw(tensor, partial(random.uniform, "uniform_", a, b))
 
 
 def normal_(tensor: T, mean: float = 0.0, std: float = 1.0) -> T:
-    return _fill(tensor, random.normal("normal_", mean, std, tensor.shape, tensor.dtype, tensor.device))
+    return _draw(tensor, partial(random.normal, "normal_", mean, std))
 
 
 def trunc_normal_(tensor: T, mean: float = 0.0, std: float = 1.0, a: float = -2.0, b: float = 2.0) -> T:
@@ -76,7 +78,7 @@ def trunc_normal_(tensor: T, mean: float = 0.0, std: float = 1.0, a: float = -2.
             "give a <= b, a finite mean and a positive std"
         )
     numbers = partial(_truncated_normals, mean=mean, std=std, low=a, high=b, dtype=tensor.dtype.numpy)
-    return _fill(tensor, random.draw("trunc_normal_", numbers, tensor.shape, tensor.dtype, tensor.device))
+    return _draw(tensor, partial(random.draw, "trunc_normal_", numbers))
 
 
 def _truncated_normals(
@@ -151,6 +153,10 @@ def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
     if nonlinearity not in _GAINS:
         raise ArgumentError(f"calculate_gain: {nonlinearity!r} is unknown; use leaky_relu, {', '.join(_GAINS)}")
     return _GAINS[nonlinearity]
+
+
+def _draw(tensor: T, numbers: Callable[..., Tensor]) -> T:
+    return _fill(tensor, numbers(tensor.shape, tensor.dtype, tensor.device)) if scope.draws_weights else tensor
 
 
 def _fill(tensor: T, value: Tensor | float) -> T:

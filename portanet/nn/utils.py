@@ -1,9 +1,11 @@
-"""Helpers for training loops."""
+"""Helpers for building and training models."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import ParamSpec, TypeVar
 
 from portanet.core.autodiff import no_grad
 from portanet.core.dispatch import Op
+from portanet.core.scope import scope
 from portanet.core.tensor import Tensor
 from portanet.core.transfer import literal
 from portanet.dtypes import int64
@@ -16,7 +18,16 @@ from portanet.ops.floats import isfinite
 from portanet.ops.operands import as_real
 from portanet.ops.primitives import cast
 
-__all__ = ["clip_grad_norm_", "clip_grad_value_"]
+__all__ = ["clip_grad_norm_", "clip_grad_value_", "skip_init"]
+
+P = ParamSpec("P")
+M = TypeVar("M")
+
+
+def skip_init(module_cls: Callable[P, M], *args: P.args, **kwargs: P.kwargs) -> M:
+    """`module_cls(*args, **kwargs)`, but the random functions of `nn.init` do nothing. Load its weights next."""
+    with scope.set(draws_weights=False):
+        return module_cls(*args, **kwargs)
 
 
 def clip_grad_norm_(

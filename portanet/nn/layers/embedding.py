@@ -40,7 +40,8 @@ class Embedding(Module):
     ) -> None:
         refuse_options("Embedding", max_norm, scale_grad_by_freq, sparse)
         self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
-        self.weight = Parameter(zeros((num_embeddings, embedding_dim), device=device) if _weight is None else _weight)
+        shape, dtype = (num_embeddings, embedding_dim), self.precision.param  # a table can be most of a model
+        self.weight = Parameter(zeros(shape, dtype=dtype, device=device) if _weight is None else _weight)
         self.padding_idx = padding_row("Embedding", padding_idx, num_embeddings)
         if _weight is None:
             self.reset_parameters()

@@ -22,6 +22,9 @@ class Linear(Module):
     as `BitLinear` does.
     """
 
+    lora: Module | None = None
+    """The adapter from `add_lora`, whose output is added to the layer's."""
+
     def __init__(
         self, in_features: int, out_features: int, bias: bool = True, device: DeviceLike | None = None
     ) -> None:
@@ -44,8 +47,10 @@ class Linear(Module):
     def forward(self, x: Tensor) -> Tensor:
         weight: Tensor | PackedWeight = self.weight
         if isinstance(weight, PackedWeight):
-            return weight.linear(x, self.bias)
-        return (F.bit_linear if self._weights_are_ternary(self._precision) else F.linear)(x, weight, self.bias)
+            y = weight.linear(x, self.bias)
+        else:
+            y = (F.bit_linear if self._weights_are_ternary(self._precision) else F.linear)(x, weight, self.bias)
+        return y if self.lora is None else y + self.lora(x)
 
     def extra_repr(self) -> str:
         settings = f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"

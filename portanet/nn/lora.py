@@ -1,0 +1,175 @@
+"""Low-rank adapters (LoRA): fine-tuning that trains, and saves, a small correction to each linear layer."""
+
+import math
+from collections.abc import Collection, Mapping
+from typing import Any, TypeVar
+
+from portanet.core.autodiff import no_grad
+from portanet.core.parameter import Parameter
+from portanet.core.precision import use_precision
+from portanet.core.tensor import Tensor
+from portanet.core.trace import forbid
+from portanet.errors import ArgumentError, DTypeError
+from portanet.nn import functional as F
+from portanet.nn import init
+from portanet.nn.layers.dropout import Dropout
+from portanet.nn.layers.linear import Linear
+from portanet.nn.module import Module
+from portanet.nn.utils import skip_init
+from portanet.ops.creation import full, zeros
+from portanet.ops.operands import as_integer, as_real
+
+__all__ = ["add_lora", "load_lora", "lora_state_dict", "merge_lora"]
+
+M = TypeVar("M", bound=Module)
+
+
+class Adapter(Module):
+    """scale · dropout(x)·downᵀ·upᵀ, where `down` is (rank, in_features) and `up` is (out_features, rank).
+
+    `up` starts at zero, so a new adapter changes nothing. The scale is a buffer, so the state says all there is to say.
+    """
+
+    scale: Tensor
+
+    def __init__(self, layer: Linear, rank: int, scale: float = 1.0, dropout: float = 0.0) -> None:
+        device = next(iter(layer.state_dict().values())).device
+        self.dropout = Dropout(dropout)
+        self.down = init.kaiming_uniform_(Parameter(zeros((rank, layer.in_features), device=device)), a=math.sqrt(5))
+        self.up = Parameter(zeros((layer.out_features, rank), device=device))
+        self.register_buffer("scale", full((), scale, device=device))
+        self.train(layer.training)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(F.linear(self.dropout(x), self.down) * self.scale, self.up)
+
+    def extra_repr(self) -> str:
+        return f"rank={self.down.shape[0]}"
+
+
+def add_lora(
+    model: M, rank: int, *, alpha: float | None = None, dropout: float = 0.0, targets: Collection[str] | None = None
+) -> M:
+    """Freeze `model`, and give its `Linear` layers adapters to train: W becomes W + (alpha / rank) · up·down.
+
+    The model is changed in place and returned, and gives the same outputs until it is trained. `alpha` is by default
+    `rank`. `targets` picks layers by the end of their paths, as "c_attn" or "attn.c_proj" does; by default, all.
+    """
+    linear = _linear_layers("add_lora", model)
+    if as_integer("add_lora", "rank", rank) < 1:
+        raise ArgumentError(f"add_lora: the rank is {rank}; use a positive one, such as 8")
+    scale = 1.0 if alpha is None else as_real("add_lora", alpha) / rank
+    layers = linear if targets is None else _picked(linear, [targets] if isinstance(targets, str) else targets)
+    if not layers:
+        raise ArgumentError(f"add_lora: no layer of this {type(model).__name__} was picked; it adapts only nn.Linear")
+    if taken := [path for path, layer in layers.items() if layer.lora is not None]:
+        raise ArgumentError(f"add_lora: the layer {taken[0]!r} has an adapter; train that, or call merge_lora first")
+    adapters = {}
+    for path, layer in layers.items():
+        with use_precision(layer.precision):
+            adapters[path] = Adapter(layer, rank, scale, dropout)
+    return _attach(model, adapters)
+
+
+def lora_state_dict(model: Module) -> dict[str, Tensor]:
+    """The adapters' part of `model.state_dict()`, for `pn.save` and `load_lora`."""
+    return {
+        _key(path, name): tensor
+        for path, (_, adapter) in _adapted("lora_state_dict", model).items()
+        for name, tensor in adapter.state_dict().items()
+    }
+
+
+def load_lora(model: M, state_dict: Mapping[str, Any]) -> M:
+    """Freeze `model`, and give it the adapters in a `lora_state_dict` in place of any that it has.
+
+    The ranks and scales come from the state. Nothing is dropped out. On any error nothing changes.
+    """
+    linear, adapters = _linear_layers("load_lora", model), {}
+    paths = [path for path in linear if _key(path, "down") in state_dict]
+    known = {_key(path, name) for path in paths for name in ("down", "up", "scale")}
+    problems = [f"{key} is missing" for key in sorted(known) if key not in state_dict]
+    problems += [f"{key} is not part of an adapter for one of its layers" for key in state_dict if key not in known]
+    if problems or not paths:
+        problem = problems[0] if problems else "the state is empty"
+        raise ArgumentError(
+            f"load_lora: no adapter was loaded into {type(model).__name__}, because {problem}; pass what "
+            "lora_state_dict gave for this kind of model"
+        )
+    for path in paths:
+        state = {name: state_dict[_key(path, name)] for name in ("down", "up", "scale")}
+        with use_precision(linear[path].precision):
+            adapters[path] = skip_init(Adapter, linear[path], state["down"].shape[0])
+        try:
+            adapters[path].load_state_dict(state)
+        except ArgumentError:
+            raise ArgumentError(
+                f"load_lora: the adapter for {path!r}, of shapes {state['up'].shape} and {state['down'].shape}, does "
+                f"not fit a weight of {linear[path].out_features, linear[path].in_features}; load the model that it "
+                "was trained on"
+            ) from None
+    for layer in linear.values():
+        layer.lora = None
+    return _attach(model, adapters)
+
+
+def merge_lora(model: M) -> M:
+    """Add each adapter into its layer's weight and remove it, in place, so that it no longer costs any time.
+
+    The layer gets a new frozen weight, so whatever was tied to the old one is unchanged.
+    """
+    adapted = _adapted("merge_lora", model)
+    if ternary := [path for path, (layer, _) in adapted.items() if layer._weights_are_ternary(layer.precision)]:
+        raise ArgumentError(f"merge_lora: the ternary weight of {ternary[0]!r} cannot hold a sum; keep the adapters")
+    for layer, adapter in adapted.values():
+        dtype = layer.weight.dtype
+        with no_grad(), use_precision(layer.precision):
+            change = adapter.up.astype(dtype.arithmetic) @ adapter.down.astype(dtype.arithmetic) * adapter.scale
+            layer.weight = Parameter((layer.weight + change).astype(dtype), requires_grad=False)
+        layer.lora = None
+    return model
+
+
+def _linear_layers(name: str, model: Module) -> dict[str, Linear]:
+    """Those that would use an adapter, which a subclass with a `forward` of its own might not."""
+    forbid(f"calling {name}", "do that before the call")
+    if not isinstance(model, Module):
+        raise DTypeError(f"{name}: expected a module, not {type(model).__name__}")
+    return {
+        path: layer
+        for path, layer in model.named_modules()
+        if isinstance(layer, Linear) and type(layer).forward is Linear.forward
+    }
+
+
+def _adapted(name: str, model: Module) -> dict[str, tuple[Linear, Adapter]]:
+    layers = _linear_layers(name, model)
+    adapted = {path: (layer, layer.lora) for path, layer in layers.items() if isinstance(layer.lora, Adapter)}
+    if not adapted:
+        raise ArgumentError(f"{name}: this {type(model).__name__} has no adapters; call add_lora or load_lora first")
+    return adapted
+
+
+def _picked(layers: dict[str, Linear], targets: Collection[str]) -> dict[str, Linear]:
+    for target in targets:
+        if not any(f".{path}".endswith(f".{target}") for path in layers):
+            names = ", ".join(dict.fromkeys(path.rpartition(".")[2] for path in layers))
+            raise ArgumentError(
+                f"add_lora: no linear layer's path ends in {target!r}; they end in {names or 'nothing'}"
+            )
+    endings = tuple(f".{target}" for target in targets)
+    return {path: layer for path, layer in layers.items() if f".{path}".endswith(endings)}
+
+
+def _attach(model: M, adapters: dict[str, Adapter]) -> M:
+    model.requires_grad_(False)
+    for path, adapter in adapters.items():
+        model.get_submodule(path).add_module("lora", adapter)
+    for module in model.modules():
+        if isinstance(module, Adapter):
+            module.requires_grad_()
+    return model
+
+
+def _key(path: str, name: str) -> str:
+    return f"{path}.lora.{name}".removeprefix(".")
