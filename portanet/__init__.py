@@ -1,6 +1,8 @@
 """Deep learning on OpenCL and pluggable engines. Importing it loads no driver and no plugin."""
 
+from importlib import import_module as _import_module
 from math import e, inf, nan, pi
+from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 import portanet.ops.gradients
 import portanet.ops.indexing  # noqa: F401  (these two are reached only through Tensor's methods)
@@ -131,6 +133,17 @@ from portanet.ops.views import (
 )
 
 newaxis = None
+
+if _TYPE_CHECKING:
+    from portanet import models as models
+else:
+
+    def __getattr__(name: str) -> object:
+        """`pn.models` is written in the names above, as a user's code would be, so it is imported on first use."""
+        if name != "models":
+            raise AttributeError(f"module 'portanet' has no attribute {name!r}")
+        return _import_module("portanet.models")
+
 
 __version__ = "0.1.0"
 

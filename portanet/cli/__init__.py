@@ -8,6 +8,7 @@ import portanet as pn
 from portanet.cli.bench import bench
 from portanet.cli.conform import conform
 from portanet.cli.devices import devices
+from portanet.cli.generate import generate
 from portanet.cli.mistakes import INTERRUPTED, MISTAKE, report
 from portanet.cli.predict import predict
 from portanet.cli.train import train
@@ -17,7 +18,8 @@ __all__ = ["main"]
 
 
 @click.group(
-    commands=[bench, conform, devices, predict, train, tune], context_settings={"help_option_names": ["-h", "--help"]}
+    commands=[bench, conform, devices, generate, predict, train, tune],
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(pn.__version__, message="%(prog)s %(version)s")
 def _portanet() -> None:

@@ -1,0 +1,122 @@
+"""The loop that writes text. Positions are tensors and shapes come in few sizes, so it compiles only a few programs."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from numbers import Integral
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+import portanet as pn
+from portanet.errors import ArgumentError, DTypeError, ShapeError
+from portanet.lru import LruCache
+from portanet.models.cache import LayerCache
+from portanet.models.sampling import Sampler
+
+if TYPE_CHECKING:
+    from portanet.models.language import LanguageModel
+
+Tokens: TypeAlias = NDArray[np.int64]
+Step: TypeAlias = Callable[..., pn.Tensor]
+
+_SHORT_CHUNK, _LONG_CHUNK = 16, 128  # a prompt is read in chunks of these lengths
+_LEAST_CAPACITY = 1024  # the unfilled part of a cache costs memory, but no time
+_MOST_PROGRAMS = 16
+
+_steps: weakref.WeakKeyDictionary[LanguageModel, LruCache[tuple[int, ...], Step]] = weakref.WeakKeyDictionary()
+
+
+def as_prompts(tokens: Any, context_length: int) -> Tokens:
+    try:
+        prompts = np.asarray(tokens)
+    except ValueError:
+        raise ShapeError("generate: the prompts differ in length; generate from each on its own") from None
+    if prompts.ndim != 2 or not prompts.size:
+        raise ShapeError(f"generate: the prompts have shape {prompts.shape}; pass (batch, length), with neither 0")
+    if prompts.dtype.kind not in "iu":
+        raise DTypeError(f"generate: the prompts are {prompts.dtype}; pass integer tokens, as a tokenizer gives")
+    if prompts.shape[1] > context_length:
+        raise ShapeError(
+            f"generate: the prompt has {prompts.shape[1]} tokens, and the model's context length is {context_length}; "
+            "shorten the prompt"
+        )
+    return prompts.astype(np.int64)
+
+
+def continuation(
+    model: LanguageModel, prompts: Tokens, count: int, sampler: Sampler, end_tokens: Collection[int]
+) -> Iterator[list[int]]:
+    if not (isinstance(count, Integral) and count >= 0):
+        raise ArgumentError(f"generate: max_new_tokens is {count!r}; use a whole number, 0 or more")
+
+    def steps() -> Iterator[list[int]]:
+        reader = _Reader(model, len(prompts), prompts.shape[1] + count)
+        latest, has_ended = prompts, np.zeros(len(prompts), bool)
+        for _ in range(count):
+            chosen = np.where(has_ended, latest[:, -1], sampler(reader.read(latest)))
+            yield chosen.tolist()
+            latest, has_ended = chosen[:, None], np.isin(chosen, list(end_tokens))
+            if has_ended.all():
+                return
+
+    return steps()
+
+
+class _Reader:
+    """Feeds a batch of texts to a model, and keeps their keys and values."""
+
+    def __init__(self, model: LanguageModel, batch: int, length: int) -> None:
+        self._model = model
+        self._capacity = min(max(_LEAST_CAPACITY // batch, 1 << (length - 1).bit_length()), model.context_length)
+        self._cache = model.new_cache(batch, self._capacity)
+        self._text: Tokens = np.zeros((batch, 0), np.int64)
+
+    def read(self, tokens: Tokens) -> NDArray[np.floating]:
+        """Add tokens to the texts, and return the logits of the next, (batch, vocab_size)."""
+        done, self._text = self._text.shape[1], np.hstack([self._text, tokens])
+        if self._text.shape[1] > self._capacity:
+            done, self._text = 0, self._text[:, self._capacity // -2 :]
+        length = self._text.shape[1]
+        while done < length:
+            left = length - done
+            width = min(1 if left == 1 else _SHORT_CHUNK if left <= 3 * _SHORT_CHUNK else _LONG_CHUNK, self._capacity)
+            start = min(done, self._capacity - width)  # at the end of the cache, some tokens are read again
+            done = min(start + width, length)
+            # No real token sees the padding, and later ones overwrite what it leaves in the cache.
+            chunk = np.zeros((len(tokens), width), np.int64)
+            chunk[:, : done - start] = self._text[:, start:done]
+            logits = self._run(chunk, start, done - start - 1)
+        return logits.numpy()
+
+    def _run(self, chunk: Tokens, start: int, last: int) -> pn.Tensor:
+        device = self._cache[0].keys.device
+        step = _compiled(self._model, (*chunk.shape, self._capacity))
+        with pn.no_grad(), _evaluating(self._model):
+            return step(pn.asarray(chunk, device=device), self._cache, pn.asarray([start, last], device=device))
+
+
+def _compiled(model: LanguageModel, sizes: tuple[int, ...]) -> Step:
+    """The model's step for these sizes. It is kept for later texts, and does not keep the model alive."""
+    known, weak_model = _steps.setdefault(model, LruCache(_MOST_PROGRAMS)), weakref.proxy(model)
+
+    def step(tokens: pn.Tensor, cache: list[LayerCache], places: pn.Tensor) -> pn.Tensor:
+        logits: pn.Tensor = weak_model(tokens, cache, places[0], only=places[1] if tokens.shape[1] > 1 else 0)
+        return logits
+
+    return known.get(sizes) or known.put(sizes, pn.jit(step))
+
+
+@contextmanager
+def _evaluating(model: LanguageModel) -> Iterator[None]:
+    training = [module for module in model.modules() if module.training] if model.training else []
+    for module in training:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True

@@ -1,0 +1,119 @@
+"""What GPT-2 and Llama share: the way from tokens through the blocks to logits, and generating text."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import portanet as pn
+from portanet import nn
+from portanet.errors import ShapeError
+from portanet.models import decoding
+from portanet.models.cache import LayerCache
+from portanet.models.sampling import Sampler
+
+ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
+    "gelu": nn.GELU,
+    "gelu_new": partial(nn.GELU, "tanh"),
+    "gelu_pytorch_tanh": partial(nn.GELU, "tanh"),
+    "relu": nn.ReLU,
+    "silu": nn.SiLU,
+}
+
+
+class LanguageModel(nn.Module):
+    """Maps tokens, (batch, length), to the logits of the token that follows each, (batch, length, vocab_size).
+
+    A subclass has `embed`, `blocks` and `head`. Its blocks are called as `block(x, positions, layer_cache)`.
+    """
+
+    context_length: int
+    """The most tokens that it can read at once."""
+    cache_shape: tuple[int, int]
+    """The number of key heads, and their depth."""
+    end_tokens: tuple[int, ...] = ()
+    """The tokens that end a text."""
+
+    def embed(self, tokens: pn.Tensor, positions: pn.Tensor) -> pn.Tensor:
+        raise NotImplementedError
+
+    def blocks(self) -> Iterable[nn.Module]:
+        raise NotImplementedError
+
+    def head(self, x: pn.Tensor) -> pn.Tensor:
+        raise NotImplementedError
+
+    def forward(
+        self,
+        tokens: pn.Tensor,
+        cache: Sequence[LayerCache] | None = None,
+        start: pn.Tensor | int = 0,
+        *,
+        only: pn.Tensor | int | None = None,
+    ) -> pn.Tensor:
+        """The first of `tokens` is at position `start`, and a cache from `new_cache` holds what came before it.
+
+        `only` picks the one token whose logits are wanted, which are then (batch, vocab_size). Under jit, pass both
+        numbers as tensors.
+        """
+        if tokens.ndim != 2 or tokens.shape[1] > self.context_length:
+            raise ShapeError(
+                f"{type(self).__name__}: got tokens of shape {tokens.shape}; pass (batch, length), with a length of at "
+                f"most the context length, {self.context_length}"
+            )
+        positions = start + pn.arange(tokens.shape[1], device=tokens.device)
+        x = self.embed(tokens, positions)
+        for number, block in enumerate(self.blocks()):
+            x = block(x, positions, None if cache is None else cache[number])
+        return self.head(x if only is None else x[:, only])
+
+    def new_cache(self, batch: int, capacity: int) -> list[LayerCache]:
+        """Room for the keys and values of `capacity` tokens in each of `batch` texts."""
+        heads, depth = self.cache_shape
+        device = next(self.parameters()).device
+        blank = partial(pn.zeros, (batch, heads, capacity, depth), dtype=self.precision.compute, device=device)
+        return [LayerCache(blank(), blank()) for _ in self.blocks()]
+
+    def generate(
+        self,
+        tokens: Any,
+        max_new_tokens: int,
+        temperature: float = 0.0,
+        *,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        seed: int | None = None,
+        end_tokens: Collection[int] | None = None,
+    ) -> pn.Tensor:
+        """The prompts `tokens`, (batch, length), each followed by up to `max_new_tokens` more.
+
+        Args:
+            temperature: Divides the logits. At 0 the likeliest token is taken.
+            top_k: Draw only from this many of the likeliest tokens.
+            top_p: Draw only from the fewest of the likeliest tokens that hold this share of the probability.
+            seed: By default it is drawn from the stream that `pn.manual_seed` sets.
+            end_tokens: By default the model's. A text that has ended repeats its last token until all have.
+
+        A text that outgrows the context length goes on from its latest half.
+        """
+        prompts = decoding.as_prompts(tokens, self.context_length)
+        sampling: dict[str, Any] = {"top_k": top_k, "top_p": top_p, "seed": seed, "end_tokens": end_tokens}
+        columns = list(self.stream(prompts, max_new_tokens, temperature, **sampling))
+        return pn.asarray(np.column_stack([prompts, *columns]), device=next(self.parameters()).device)
+
+    def stream(
+        self,
+        tokens: Any,
+        max_new_tokens: int,
+        temperature: float = 0.0,
+        *,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        seed: int | None = None,
+        end_tokens: Collection[int] | None = None,
+    ) -> Iterator[list[int]]:
+        """As `generate`, but yields each step's tokens, one for each text, as soon as they are chosen."""
+        prompts = decoding.as_prompts(tokens, self.context_length)
+        ends = self.end_tokens if end_tokens is None else end_tokens
+        return decoding.continuation(self, prompts, max_new_tokens, Sampler(temperature, top_k, top_p, seed), ends)

@@ -1,0 +1,96 @@
+"""Fills a model from safetensors files, a few megabytes at a time, so that there is never a second copy of it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import safetensors
+
+import portanet as pn
+from portanet import nn
+from portanet.errors import FileFormatError, MissingFileError, PortanetError
+from portanet.models.repository import Repository
+
+_WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_ELEMENTS_AT_A_TIME = 1 << 22
+_PLAIN_DTYPES = {"F16", "BF16", "F32", "F64", "I64"}  # the last is for a batch norm's count
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor that is still in its file."""
+
+    path: Path
+    key: str
+    shape: tuple[int, ...]
+    dtype: str
+
+
+def list_weights(repository: Repository) -> dict[str, Stored]:
+    listed = {}
+    for path in _files(repository):
+        with _opened(path) as file:
+            for key in file.offset_keys():
+                header = file.get_slice(key)
+                listed[key] = Stored(path, key, tuple(header.get_shape()), header.get_dtype())
+    return listed
+
+
+def load_weights(model: nn.Module, weights: dict[str, Stored], is_transposed: Callable[[str], bool]) -> None:
+    """Write into the tensors that the model has, which keeps each one's dtype and its order in memory."""
+    own: dict[str, pn.Tensor] = {**dict(model.named_parameters()), **dict(model.named_buffers())}
+    problems = [f"{name} is missing" for name in own if name not in weights and "num_batches_tracked" not in name]
+    for name, stored in weights.items():
+        if name not in own:
+            problems.append(f"{stored.key} is not in the model")
+        elif stored.dtype not in _PLAIN_DTYPES:
+            problems.append(f"{stored.key} is quantized, to {stored.dtype}")
+        elif stored.shape != (wanted := own[name].shape[:: -1 if is_transposed(name) else 1]):
+            problems.append(f"{stored.key} has shape {stored.shape}, not {wanted}")
+    if problems:
+        more = f" and {len(problems) - 3} more" if len(problems) > 3 else ""
+        raise FileFormatError(f"its weights do not fit its config: {'; '.join(problems[:3])}{more}")
+    model.requires_grad_(False)  # a write to a parameter that is being trained is guarded, and so makes a copy
+    for name, stored in weights.items():
+        _fill(own[name], stored, is_transposed(name))
+    model.requires_grad_(True)
+
+
+def _fill(tensor: pn.Tensor, stored: Stored, is_transposed: bool) -> None:
+    step = max(1, _ELEMENTS_AT_A_TIME // max(1, prod(stored.shape[1:])))
+    length = stored.shape[0] if stored.shape else 1
+    for start in range(0, length, step):
+        rows = slice(start, min(start + step, length)) if length > step else ...
+        with _opened(stored.path) as file:  # each time, or what has been read would stay mapped
+            array = file.get_tensor(stored.key) if rows is ... else file.get_slice(stored.key)[rows]
+        piece = pn.asarray(array, dtype=tensor.dtype, device=tensor.device)
+        if is_transposed:
+            tensor[:, rows] = piece.T
+        else:
+            tensor[rows] = piece
+
+
+def _files(repository: Repository) -> list[Path]:
+    if whole := repository.find(_WHOLE):
+        return [whole]
+    match repository.settings(_INDEX, required=False):
+        case {"weight_map": dict(shards)}:
+            return [repository.file(shard) for shard in sorted(set(map(str, shards.values())))]
+    raise MissingFileError(
+        f"{repository} has no {_WHOLE}, and no index of shards; weights in a pickle could run code, so save them as "
+        "safetensors"
+    )
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            yield file
+    except PortanetError:
+        raise
+    except (safetensors.SafetensorError, OSError) as error:
+        raise FileFormatError(f"{path} is damaged or cannot be read ({error}); fetch or copy it again") from None
