@@ -1,13 +1,20 @@
 """What shares a kernel, counted in launches, and how results lie in memory."""
 
+from dataclasses import replace
+from functools import partial
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
 import portanet as pn
 from portanet import nn, optim
+from portanet.engines import Combine, Evaluator, Kernel, RowSpec
+from portanet.engines.cpu.engine import CpuEngine
+from portanet.engines.evaluate import UFUNCS
 from portanet.nn import functional as F
 
+PROGRAMS = 150
 long = pytest.mark.long
 
 
@@ -71,6 +78,59 @@ def test_a_mean_cross_entropy_is_its_rows_and_their_mean(opencl):
 def test_cross_entropy_takes_few_kernels_without_row_kernels_too(cpu):
     (logits,), target = normal((64, 10)), np.arange(64) % 10
     assert launches(F.cross_entropy, logits, target) == 5
+
+
+class RowsInNumPy(CpuEngine):
+    """Takes row kernels without compiling them, so that the compiler can be tried on many programs."""
+
+    def describe(self):
+        return replace(super().describe(), optional_families=frozenset({RowSpec}))
+
+    def compile(self, specs):
+        return [self._rows(spec) if isinstance(spec, RowSpec) else CpuEngine.compile(self, [spec])[0] for spec in specs]
+
+    def _rows(self, spec):
+        shape, program = spec.program.shape, Evaluator(spec.program)
+        execute, axes = program._execute, tuple(range(spec.row_axes, len(shape)))
+
+        def with_combine(step, registers, *others):
+            if not isinstance(step, Combine):
+                return execute(step, registers, *others)
+            terms = np.broadcast_to(registers[step.source], shape)
+            return UFUNCS[step.reduction].reduce(terms, axes, step.dtype.numpy, keepdims=True)
+
+        program._execute = with_combine
+        return Kernel(spec.name, program)
+
+
+def test_random_programs_of_reductions_and_maps():
+    def program(x, steps):
+        values = [x]
+        for move, first, second, axes in steps:
+            a, b = values[-1 - first % len(values)], values[second % len(values)]
+            moves = [
+                lambda a=a, axes=axes: a.sum(axes, keepdims=True),
+                lambda a=a, axes=axes: a.max(axes, keepdims=True),
+                lambda a=a, b=b: a - b,
+                lambda a=a, b=b: pn.where(a < b, a * 3, x),
+                lambda a=a: a.mT,
+                lambda a=a: a[::-1],
+                lambda a=a: a.reshape(a.shape[::-1]),
+            ]
+            values.append(moves[move]())
+        return values[-1:] + values[3::4]
+
+    rng, device = np.random.default_rng(0), pn.Device("rows:0", RowsInNumPy(), resolve=None)
+    with pn.profile() as profile:
+        for _ in range(PROGRAMS):
+            x = rng.integers(-9, 9, (3, 3, 3))
+            axes = [[(2,), (0,), (0, 2), (0, 1, 2)][each] for each in rng.integers(0, 4, 2)]
+            moves = rng.choice(7, 10, p=[0.2, 0.15, 0.3, 0.17, 0.06, 0.06, 0.06])
+            steps = [(move, rng.geometric(0.7) - 1, rng.integers(99), axes[rng.random() < 0.2]) for move in moves]
+            found = pn.jit(partial(program, steps=steps))(pn.asarray(x, device=device))
+            for ours, expected in zip(found, program(pn.asarray(x, device="cpu"), steps), strict=True):
+                np.testing.assert_array_equal(ours.numpy(), expected.numpy(), err_msg=str(steps))
+    assert sum(kernel.name.startswith("row") for kernel in profile.kernels) > PROGRAMS / 2
 
 
 def order(x):

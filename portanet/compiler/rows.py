@@ -46,12 +46,15 @@ class Frame(NamedTuple):
                 seen = self.address(source.layout)
                 if seen is None or (source.base in sweeps and not self._is_own(source, seen)):
                     return False
-            if node.kind is Kind.REDUCE and Frame.of(node).spread.reshape(self.shape) != self.spread:
+            if node.kind is Kind.REDUCE and not self._has_the_rows_of(Frame.of(node)):
                 return False
             sweeps[node] = max(sweeps.get(each.base, 0) for each in node.inputs) + (node.kind is Kind.REDUCE)
         dtypes = {node.dtype.arithmetic for node in nodes if node.kind is Kind.REDUCE}
         is_ordered = any(each.base in sweeps for node in nodes for each in node.after)
         return len(dtypes) == 1 and max(sweeps.values()) < _MOST_SWEEPS and not is_ordered
+
+    def _has_the_rows_of(self, other: "Frame") -> bool:
+        return prod(other.shape) == prod(self.shape) and other.spread.reshape(self.shape) == self.spread
 
     def _is_own(self, source: Node, seen: Layout) -> bool:
         return seen == self.address(source.base.layout) and source.dtype is source.base.dtype
