@@ -238,7 +238,8 @@ def test_exchanges_that_cannot_be_made(opencl):
 
 @long
 def test_adopting_a_queue(fresh, opencl):
-    mine = cl.CommandQueue(cl.Context([queue().device]))
+    context = cl.Context([queue().device])
+    mine = cl.CommandQueue(context)
     array = cl_array.to_device(mine, GRID)
     with pytest.raises(EngineError, match=r"opencl\.adopt"):
         from_pyopencl(array)

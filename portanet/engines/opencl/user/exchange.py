@@ -30,6 +30,10 @@ def adopt(queue: cl.CommandQueue, name: str = "adopted") -> Device:
         raise DTypeError(f"adopt: expected a pyopencl.CommandQueue, not {type(queue).__name__}")
     if queue.properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE:
         raise ArgumentError("adopt: the queue runs out of order, and portanet's kernels must not; make an ordinary one")
+    try:
+        _ = queue.context
+    except cl.Error:  # in Intel's runtime, a queue does not keep its context alive
+        raise ArgumentError("adopt: the queue's context has been freed; keep the context in a variable") from None
     for device in registry.used():
         if device == name and isinstance(device.engine, OpenCLEngine) and device.engine.queue == queue:
             return device
