@@ -122,3 +122,12 @@ def test_half_precision_training_resumes_exactly(cpu, tmp_path):
     after(5, first.step)
     after(5, second.step)
     assert twin.tolist() == weight.tolist()
+
+
+def test_an_idle_weights_moment_decays_to_zero_and_not_into_subnormals(cpu):
+    weight = nn.Parameter(pn.ones(1))
+    optimizer = optim.Adam([weight], betas=(0.75, 0.999))  # three quarters of the least subnormal rounds back up to it
+    for step in range(150):
+        weight.grad = pn.asarray([0.0 if step else 1e-30])
+        optimizer.step()
+    assert optimizer.state[weight]["exp_avg"].item() == 0

@@ -134,6 +134,9 @@ def _update(
     grad = cast(grad, dtype)
     moved = rule(cast(param, dtype), -grad if maximize else grad, state, given, **switches)
 
+    # An idle weight's moments decay into subnormals and stick there, and a processor is many times slower with those.
+    smallest = float(dtype.limits.smallest_normal)
+    state |= {name: where(abs(value) < smallest, 0, value) for name, value in state.items() if name != "step"}
     results = []
     for stream, (old, new) in enumerate(zip([param, *stored.values()], [moved, *state.values()], strict=True)):
         narrowed = dithered(new, old.dtype, state["step"], stream) if _is_half(old.dtype) else cast(new, old.dtype)
