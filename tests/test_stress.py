@@ -111,10 +111,9 @@ def test_memory_is_flat_over_a_thousand_shapes(opencl, python):
         for rows in range(1500):
             if rows == 500:
                 before = memory()
-            step(batch(33 + rows))
+            step(batch(300 + rows))  # integers up to 256 take no memory, so their plans would be smaller
     """
     in_use, cached, blocks, resident = growth(python, opencl, loop)
-    print(in_use, cached, blocks, resident)
     assert in_use == 0
     assert cached < 4 << 20  # a buffer for each shape would be over 100 MB
     assert blocks < 1000

@@ -49,12 +49,13 @@ def attention_gradients(query: pn.Tensor, key: pn.Tensor) -> object:
     return pn.grad(lambda *given: F.scaled_dot_product_attention(*given).sum(), argnums=(0, 1, 2))(query, key, key)
 
 
-# Each takes the length of its inner loop, which the simulator needs short.
+# Each takes the length of its inner loop, which the simulator needs short. They fill the GPU, so that has no
+# bearing on their tiles.
 WORKLOADS: dict[str, Callable[[int], object]] = {
     "product": lambda n: pn.jit(pn.matmul)(zeros(2048, n), zeros(n, 2048)),
     "eager product": lambda n: zeros(2048, n) @ zeros(n, 2048),
     "linear and ReLU": lambda n: pn.jit(lambda x, w, b: F.relu(x @ w.T + b))(
-        zeros(512, n), zeros(1024, n), zeros(1024)
+        zeros(2048, n), zeros(2048, n), zeros(2048)
     ),
     "float16 product": lambda n: pn.jit(lambda x: x.T @ x)(zeros(n, 2048, dtype=pn.float16)),
     "convolution": lambda n: pn.jit(F.conv2d)(zeros(32, n // 8, 30, 30), zeros(128, n // 8, 3, 3)),
