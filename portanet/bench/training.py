@@ -37,7 +37,9 @@ class Training:
 
 def training_loop(network: Network, framework: Framework, **options: Any) -> Loop:
     training = Training(framework, network, _BATCHES, **options)
-    return Loop(training, training.losses(), partial(_profile, training) if isinstance(framework, Portanet) else dict)
+    return Loop(
+        training, training.losses(), partial(kernel_times, training) if isinstance(framework, Portanet) else dict
+    )
 
 
 def same_losses(network: Network, tolerance: float = 1e-3) -> Check:
@@ -48,12 +50,12 @@ def _first_losses(network: Network, framework: Framework) -> Array:
     return Training(framework, network).losses()
 
 
-def _profile(training: Training) -> dict[str, Any]:
+def kernel_times(step: Callable[[], object]) -> dict[str, Any]:
     """Each launch of a step, in order, with its median time over a few steps."""
     steps = []
     for _ in range(5):
         with pn.profile() as profile:
-            training()
+            step()
         steps.append(profile.kernels)
     return {
         "kernels": [

@@ -1,0 +1,61 @@
+"""GPT-2 and ResNet in plain PyTorch, as functions of a state dict. They share no code with portanet's models."""
+
+from collections.abc import Mapping
+from typing import Any
+
+Weights = Mapping[str, Any]
+
+
+def resnet(torch: Any, weights: Weights, images: Any) -> Any:
+    """The logits. The names of the weights say how many blocks there are, and of which kind."""
+    functional = torch.nn.functional
+
+    def layer(x: Any, convolution: str, norm: str, stride: int = 1) -> Any:
+        filters = weights[f"{convolution}.weight"]
+        statistics = [weights[f"{norm}.{name}"] for name in ("running_mean", "running_var", "weight", "bias")]
+        return functional.batch_norm(functional.conv2d(x, filters, None, stride, filters.shape[-1] // 2), *statistics)
+
+    x = functional.max_pool2d(layer(images, "conv1", "bn1", 2).relu_(), 3, 2, 1)
+    blocks = [name.removesuffix(".conv1.weight") for name in weights if name.endswith(".conv1.weight")]
+    for block in sorted(blocks, key=lambda name: (name[:6], int(name[7:]))):
+        stride = 2 if block.endswith(".0") and block != "layer1.0" else 1
+        depth = 3 if f"{block}.conv3.weight" in weights else 2
+        y = x
+        for at in range(1, depth + 1):
+            y = layer(
+                y if at == 1 else y.relu_(), f"{block}.conv{at}", f"{block}.bn{at}", stride if at == depth - 1 else 1
+            )
+        if f"{block}.downsample.0.weight" in weights:
+            x = layer(x, f"{block}.downsample.0", f"{block}.downsample.1", stride)
+        x = y.add_(x).relu_()
+    return functional.linear(x.mean((2, 3)), weights["fc.weight"], weights["fc.bias"])
+
+
+class GPT2:
+    """Reads one text, with a cache that is made once and sliced to its filled part. Weights are (out, in)."""
+
+    def __init__(self, torch: Any, weights: Weights, heads: int, capacity: int) -> None:
+        self._functional, self._weights, self._heads = torch.nn.functional, weights, heads
+        layers, table = sum(name.endswith("ln_1.bias") for name in weights), weights["wte.weight"]
+        self._cache = table.new_zeros((layers, 2, 1, heads, capacity, table.shape[1] // heads)).unbind()
+
+    def next_logits(self, tokens: Any, start: int) -> Any:
+        """`tokens` is the prompt, at 0, or a single later token."""
+        functional, weights, end = self._functional, self._weights, start + len(tokens)
+        x = weights["wte.weight"][tokens] + weights["wpe.weight"][start:end]
+        for number, cache in enumerate(self._cache):
+            mixed = self._linear(self._norm(x, f"h.{number}.ln_1"), f"h.{number}.attn.c_attn")
+            parts = mixed.view(1, len(tokens), 3, self._heads, -1).permute(2, 0, 3, 1, 4)
+            cache[..., start:end, :] = parts[1:]
+            seen = functional.scaled_dot_product_attention(parts[0], *cache[..., :end, :], is_causal=not start)
+            x = x + self._linear(seen.transpose(1, 2).reshape(x.shape), f"h.{number}.attn.c_proj")
+            hidden = self._linear(self._norm(x, f"h.{number}.ln_2"), f"h.{number}.mlp.c_fc")
+            x = x + self._linear(functional.gelu(hidden, approximate="tanh"), f"h.{number}.mlp.c_proj")
+        return functional.linear(self._norm(x[-1:], "ln_f"), weights["wte.weight"])
+
+    def _linear(self, x: Any, name: str) -> Any:
+        return self._functional.linear(x, self._weights[f"{name}.weight"], self._weights[f"{name}.bias"])
+
+    def _norm(self, x: Any, name: str) -> Any:
+        weights = self._weights
+        return self._functional.layer_norm(x, x.shape[-1:], weights[f"{name}.weight"], weights[f"{name}.bias"])
