@@ -77,6 +77,12 @@ def torch():
     return importlib.import_module("torch") if os.environ.get("CI") else pytest.importorskip("torch")
 
 
+@pytest.fixture(scope="session")
+def transformers(torch):
+    """The oracle for language models. CI must have it too."""
+    return importlib.import_module("transformers") if os.environ.get("CI") else pytest.importorskip("transformers")
+
+
 @pytest.fixture
 def python(tmp_path):
     """Runs a script, which must succeed, in a new process with the given environment variables."""

@@ -7,7 +7,8 @@ import numpy as np
 import safetensors.numpy
 
 import portanet as pn
-from portanet.models import GPT2, GPT2Config, Llama, LlamaConfig
+from portanet.bench.groups.inference import random_weights
+from portanet.models import GPT2, GPT2Config, Llama, LlamaConfig, ResNet, ResNetConfig
 
 GPT2_CONFIG = GPT2Config(vocab_size=260, n_positions=50, n_embd=32, n_layer=2, n_head=2, initializer_range=0.3)
 LLAMA_CONFIG = LlamaConfig(
@@ -59,3 +60,11 @@ def add_tokenizer(folder, **settings):
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<end>", **settings}))
     return folder
+
+
+def publish_resnet(folder, **settings):
+    """A whole ResNet-18, the smallest that has a name, for small pictures."""
+    config = ResNetConfig(num_classes=settings.get("num_classes", 1000))
+    photos = {"input_size": [3, 32, 32], "crop_pct": 0.8, "interpolation": "bicubic", "mean": [0.5, 0.4, 0.3]}
+    weights = random_weights(ResNet, config)
+    return write(folder, {"architecture": "resnet18", "pretrained_cfg": photos} | settings, weights), weights

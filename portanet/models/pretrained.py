@@ -5,6 +5,7 @@ import json
 import os
 import re
 from collections.abc import Mapping
+from importlib import resources
 from typing import Any, TypeVar
 
 import portanet as pn
@@ -123,7 +124,7 @@ def _resnet_config(usual: ResNetConfig, settings: Settings) -> ResNetConfig:
             return dataclasses.replace(
                 usual,
                 num_classes=classes,
-                class_names=tuple(map(str, names)),
+                class_names=tuple(map(str, names)) or _usual_names(classes),
                 image_size=(height, width),
                 crop_pct=share,
                 interpolation=method,
@@ -134,6 +135,12 @@ def _resnet_config(usual: ResNetConfig, settings: Settings) -> ResNetConfig:
         "its num_classes, label_names, input_size, crop_pct, interpolation, mean and std do not describe a classifier "
         "of red, green and blue photos"
     )
+
+
+def _usual_names(classes: int) -> tuple[str, ...]:
+    """timm's configs leave out the names of ImageNet's 1,000 classes. Other nameless classes get their numbers."""
+    imagenet = (resources.files(__package__) / "imagenet" / "classes.txt").read_text(encoding="utf-8").splitlines()
+    return tuple(imagenet if classes == len(imagenet) else map(str, range(classes)))
 
 
 def _filled(kind: type[C], settings: Settings) -> C:

@@ -29,7 +29,7 @@ class Linear(Module):
         self, in_features: int, out_features: int, bias: bool = True, device: DeviceLike | None = None
     ) -> None:
         self.in_features, self.out_features = in_features, out_features
-        self.weight = Parameter(zeros((out_features, in_features), device=device))
+        self.weight = Parameter(zeros((out_features, in_features), dtype=self.precision.param, device=device))
         self.bias = Parameter(zeros(out_features, device=device)) if bias else None
         self.weight._convert(self.precision, self._storage_dtype("weight", self.precision))
         self.reset_parameters()
