@@ -8,7 +8,7 @@ from portanet.errors import ArgumentError, ShapeError
 from portanet.models import ImageClassifier
 from portanet.models.architectures import ARCHITECTURES
 from portanet.training.fitting import classifier_for
-from portanet.training.trainer import Trainer
+from portanet.training.images import ImageTrainer
 
 
 def noise(train, test):
@@ -35,43 +35,43 @@ class Spy(nn.Module):
 def test_an_epoch_uses_every_example_once_in_a_new_order(cpu, monkeypatch):
     monkeypatch.setenv("PORTANET_JIT", "0")
     data, seen, orders = noise(107, 1), [], []
-    trainer = Trainer(Spy(seen), data, epochs=2, batch_size=2, lr=0.01)
+    trainer = ImageTrainer(Spy(seen), data, epochs=2, batch_size=2, lr=0.01)
     for _ in range(2):
         seen.clear()
-        trainer.train_epoch()
-        orders.append([image.tobytes() for batch in seen for image in batch.numpy()])
+        trainer.train_round()
+        orders.append([image.tobytes() for batch in seen[:-1] for image in batch.numpy()])
     assert sorted(orders[0]) == sorted(orders[1]) == sorted(image.tobytes() for image in data.train_images)
     assert orders[0] != orders[1]
 
 
 def test_only_a_ragged_last_batch_compiles_again(cpu):
     seen = []
-    trainer = Trainer(Spy(seen), noise(215, 2007), epochs=3, batch_size=4, lr=0.01)
+    trainer = ImageTrainer(Spy(seen), noise(215, 2007), epochs=3, batch_size=4, lr=0.01)
     for _ in range(3):
-        trainer.train_epoch()
-        trainer.test_accuracy()
+        trainer.train_round()
     assert [len(batch) for batch in seen] == [4, 3, 1000, 7]
 
 
 def test_loss_and_accuracy_weigh_every_example_alike(cpu):
     data, model, progress = noise(215, 1007), small_classifier(), []
-    trainer = Trainer(model, data, epochs=1, batch_size=4, lr=0)
-    loss = trainer.train_epoch(lambda *report: progress.append(report))
+    trainer = ImageTrainer(model, data, epochs=1, batch_size=4, lr=0)
+    score = trainer.train_round(lambda: progress.append(trainer.step))
     whole = nn.functional.cross_entropy(model(pn.asarray(data.train_images)), pn.asarray(data.train_labels))
-    assert loss == pytest.approx(whole.item(), rel=1e-5)
-    assert [done for done, _ in progress] == [200, 215]
-    assert progress[-1][1] == loss
-    guesses = model(pn.asarray(data.test_images)).numpy().argmax(axis=1)
-    assert trainer.test_accuracy() == (guesses == data.test_labels).mean()
+    assert trainer.round_loss() == pytest.approx(whole.item(), rel=1e-5)
+    assert progress == list(range(1, 54))
+    logits = model(pn.asarray(data.test_images))
+    assert score.accuracy == (logits.numpy().argmax(axis=1) == data.test_labels).mean()
+    assert score.loss == pytest.approx(nn.functional.cross_entropy(logits, pn.asarray(data.test_labels)).item())
 
 
 def test_the_curves_hold_each_stretchs_loss_and_each_tests_accuracy(cpu):
-    trainer = Trainer(small_classifier(), noise(150, 7), epochs=2, batch_size=2, lr=0.01)
-    results = [(trainer.train_epoch(), trainer.test_accuracy()) for _ in range(2)]
-    epochs, losses = zip(*trainer.curves.losses, strict=True)
-    assert epochs == pytest.approx([2 / 3, 1, 5 / 3, 2])
-    assert np.reshape(losses, (2, 2)) @ [2 / 3, 1 / 3] == pytest.approx([loss for loss, _ in results])
-    assert trainer.curves.accuracies == [(1, results[0][1]), (2, results[1][1])]
+    trainer = ImageTrainer(small_classifier(), noise(150, 7), epochs=2, batch_size=2, lr=0.01)
+    results = [(trainer.train_round(), trainer.round_loss()) for _ in range(2)]
+    steps, losses, _ = zip(*trainer.stretches, strict=True)
+    assert steps == (50, 75, 125, 150)
+    assert np.reshape(losses, (2, 2)) @ [2 / 3, 1 / 3] == pytest.approx([loss for _, loss in results])
+    assert trainer.scores == [score for score, _ in results]
+    assert [score.step for score in trainer.scores] == [75, 150]
 
 
 @pytest.mark.parametrize("precision", ["mixed_f16", "f16", "ternary"])
@@ -84,7 +84,7 @@ def test_gradients_too_small_for_float16_still_train(cpu, precision):
         model = Faint(small_classifier())
     *_, bias = model.parameters()
     before = bias.tolist()
-    Trainer(model, noise(8, 1), epochs=1, batch_size=8, lr=0.5).train_epoch()
+    ImageTrainer(model, noise(8, 1), epochs=1, batch_size=8, lr=0.5).train_round()
     assert bias.tolist() != before
 
 
@@ -104,8 +104,10 @@ def test_training_follows_pytorch(cpu):
     torch = pytest.importorskip("torch")
     data = noise(21, 1)
     pn.manual_seed(3)
-    trainer = Trainer(small_classifier(), data, epochs=4, batch_size=8, lr=0.05)
-    losses = [trainer.train_epoch() for _ in range(4)]
+    trainer = ImageTrainer(small_classifier(), data, epochs=4, batch_size=8, lr=0.05)
+    for _ in range(4):
+        trainer.train_round()
+    losses = [stretch.loss for stretch in trainer.stretches]
 
     torch.manual_seed(3)
     model = torch.nn.Sequential(torch.nn.Linear(6, 5), torch.nn.ReLU(), torch.nn.Linear(5, 4))

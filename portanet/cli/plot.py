@@ -8,7 +8,7 @@ import click
 from portanet.cli.destination import require_writable
 from portanet.errors import FileAccessError
 from portanet.files.atomic import replacing
-from portanet.training.trainer import Curves
+from portanet.training.trainer import Trainer
 
 _SUFFIXES = (".png", ".jpg", ".jpeg", ".svg", ".pdf")
 
@@ -26,22 +26,28 @@ def require_plottable(path: Path) -> None:
         ) from error
 
 
-def save_plot(curves: Curves, title: str, path: Path) -> None:
+def save_plot(trainer: Trainer, title: str, path: Path) -> None:
     from matplotlib.figure import Figure  # not pyplot, which would look for a display
     from matplotlib.ticker import PercentFormatter
 
     figure = Figure(figsize=(9, 3.6), dpi=150, layout="constrained")
     figure.suptitle(title)
-    loss_axes, accuracy_axes = figure.subplots(1, 2, sharex=True)
+    loss_axes, score_axes = figure.subplots(1, 2, sharex=True)
+    if trainer.counts_epochs:
+        unit, length = "epoch", trainer.round_length
+        name, scores = "test accuracy", [each.accuracy for each in trainer.scores]
+        score_axes.yaxis.set_major_formatter(PercentFormatter(xmax=1))
+    else:
+        unit, length = "step", 1
+        name, scores = "validation loss", [each.loss for each in trainer.scores]
     for axes, points, label in [
-        (loss_axes, curves.losses, "training loss"),
-        (accuracy_axes, curves.accuracies, "test accuracy"),
+        (loss_axes, [(each.step, each.loss) for each in trainer.stretches], "training loss"),
+        (score_axes, [(each.step, value) for each, value in zip(trainer.scores, scores, strict=True)], name),
     ]:
-        axes.plot(*zip(*points, strict=True), marker=".")
-        axes.set(xlabel="epoch", ylabel=label)
+        axes.plot([step / length for step, _ in points], [value for _, value in points], marker=".")
+        axes.set(xlabel=unit, ylabel=label)
         axes.grid(alpha=0.3)
     loss_axes.set(xlim=(0, None), ylim=(0, None))
-    accuracy_axes.yaxis.set_major_formatter(PercentFormatter(xmax=1))
     try:
         with replacing(path) as draft:
             figure.savefig(draft, format=path.suffix[1:].lower())

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def progress_bar(label: str, total: int) -> Iterator[Callable[[int, float], None]]:
+def progress_bar(label: str, total: int) -> Iterator[Callable[[int, float | None], None]]:
     """Show a bar if standard error is a terminal, and yield a function that takes the count so far and the loss."""
     from rich.console import Console
     from rich.progress import Progress, TextColumn
@@ -21,7 +21,7 @@ def progress_bar(label: str, total: int) -> Iterator[Callable[[int, float], None
         refresh_per_second=4,  # drawing takes the interpreter away from the thread that feeds the device
     ) as progress:
         task = progress.add_task(label, total=total, note="")
-        yield lambda done, loss: progress.update(task, completed=done, note=f"loss {loss:.4f}")
+        yield lambda done, loss: progress.update(task, completed=done, note="" if loss is None else f"loss {loss:.4f}")
 
 
 @contextmanager

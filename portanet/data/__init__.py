@@ -2,7 +2,8 @@
 
 from portanet.data.digit import read_digit
 from portanet.data.labelled import LabelledImages
+from portanet.data.loader import Loader
 from portanet.data.mnist import load_mnist
 from portanet.data.text import read_text
 
-__all__ = ["LabelledImages", "load_mnist", "read_digit", "read_text"]
+__all__ = ["LabelledImages", "Loader", "load_mnist", "read_digit", "read_text"]

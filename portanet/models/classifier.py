@@ -54,6 +54,9 @@ class ImageClassifier(nn.Module):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file from which `load` rebuilds the whole classifier."""
+        pn.save(self._as_saved(), path)
+
+    def _as_saved(self) -> dict[str, Any]:
         arguments = {
             "architecture": self.architecture,
             "settings": self.settings,
@@ -62,7 +65,7 @@ class ImageClassifier(nn.Module):
             "mean": self.mean,
             "std": self.std,
         }
-        classifier_file.write(classifier_file.Contents(arguments, self.precision, self.network.state_dict()), path)
+        return classifier_file.laid_out(classifier_file.Contents(arguments, self.precision, self.network.state_dict()))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:

@@ -27,9 +27,9 @@ class Contents:
     weights: Mapping[str, Any]
 
 
-def write(contents: Contents, path: str | os.PathLike[str]) -> None:
+def laid_out(contents: Contents) -> dict[str, Any]:
     given = contents.arguments
-    saved = {
+    return {
         "kind": KIND,
         "version": VERSION,
         "architecture": {"name": given["architecture"], "settings": given["settings"]},
@@ -39,7 +39,6 @@ def write(contents: Contents, path: str | os.PathLike[str]) -> None:
         # As arrays they load into host memory, so even a device that lacks their dtype can take them.
         "weights": {name: tensor.numpy() for name, tensor in contents.weights.items()},
     }
-    pn.save(saved, path)
 
 
 def read(path: str | os.PathLike[str]) -> Contents:

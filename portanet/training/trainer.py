@@ -1,109 +1,221 @@
-"""Trains an image classifier, with the data and all the work on the device."""
+"""The one training loop. A subclass supplies the examples, the held-out data, and the layout of the model's file."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from itertools import chain, count
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
 
 import portanet as pn
 from portanet import nn, optim
-from portanet.data import LabelledImages
-from portanet.nn import functional as F
+from portanet.data import Loader
 
 _STEPS_BETWEEN_READS = 50  # reading the loss waits for the device, which then idles until the next step is queued
-_TEST_BATCH = 1000
 
 
 class DivergedError(pn.PortanetError, ArithmeticError):
     """The loss is no longer a finite number."""
 
 
-@dataclass
-class Curves:
-    """Points of (epochs done, value): the mean training loss since the point before, and the test accuracy."""
+class Stretch(NamedTuple):
+    """The mean training loss of the examples between two readings, of which the second came after `step` steps."""
 
-    losses: list[tuple[float, float]] = field(default_factory=list)
-    accuracies: list[tuple[float, float]] = field(default_factory=list)
+    step: int
+    loss: float
+    examples: int
 
 
-class Trainer:
-    """Adam on cross-entropy, with a rate that falls from `lr` to zero along a cosine in the course of `epochs`.
+class Score(NamedTuple):
+    """The mean loss on the held-out data after `step` steps, and the share of it that the model got right."""
+
+    step: int
+    loss: float
+    accuracy: float
+
+
+class Trainer(ABC):
+    """Takes `steps` steps, in rounds of `round_length` that each end with a score. All the work is on the device.
+
+    Args:
+        examples: How many there are. `_examples` is given a batch of their numbers.
+        seed, drop_last: As for `Loader`.
+        accumulate: Take each batch in this many parts, and add up their gradients.
+        clip: The largest norm that the gradients may have.
 
     A model that computes in `float16` has its loss scaled.
     """
 
-    def __init__(self, model: nn.Module, data: LabelledImages, *, epochs: int, batch_size: int, lr: float) -> None:
-        self.model = model
-        self.batch_size = batch_size
-        self.examples = len(data.train_labels)
-        self._steps_an_epoch = math.ceil(self.examples / batch_size)
-        self.optimizer = optim.Adam(model.parameters(), lr=lr)
-        self.schedule = optim.lr_scheduler.CosineAnnealingLR(self.optimizer, epochs * self._steps_an_epoch)
+    counts_epochs: ClassVar[bool]
+    """Whether a round is an epoch."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        schedule: optim.lr_scheduler.LRScheduler,
+        *,
+        examples: int,
+        batch_size: int,
+        steps: int,
+        round_length: int,
+        seed: int | None = None,
+        drop_last: bool = False,
+        accumulate: int = 1,
+        clip: float | None = None,
+    ) -> None:
+        self.model, self.optimizer, self.schedule = model, schedule.optimizer, schedule
         self.scaler = optim.GradScaler(enabled=pn.float16 in (model.precision.param, model.precision.compute))
-        self.curves = Curves()
-        self._images, self._labels = pn.asarray(data.train_images), pn.asarray(data.train_labels)
-        self._test_images, self._test_labels = pn.asarray(data.test_images), pn.asarray(data.test_labels)
-        self._compiled_step, self._compiled_score = pn.jit(self._step), pn.jit(self._score)
+        self.loader = Loader(np.arange(examples), batch_size=batch_size, shuffle=True, drop_last=drop_last, seed=seed)
+        self.steps, self.round_length, self._accumulate, self._clip = steps, round_length, accumulate, clip
+        self.step = 0
+        self.stretches: list[Stretch] = []
+        self.scores: list[Score] = []
+        self._unread_loss, self._unread_examples = pn.asarray(0.0), 0
+        self._batches = chain.from_iterable(self.loader.indices() for _ in count())
+        self._compiled_learn, self._compiled_tally = pn.jit(self._learn), pn.jit(self._tally)
 
-    def train_epoch(self, on_progress: Callable[[int, float], object] | None = None) -> float:
-        """Learn from every example once, in a new random order, and return their mean loss.
+    @abstractmethod
+    def _examples(self, indices: pn.Tensor) -> tuple[pn.Tensor, pn.Tensor]:
+        """The inputs and the target classes of these training examples."""
 
-        Now and then `on_progress` is given the number of examples so far, and their mean loss.
-        """
+    @abstractmethod
+    def _held_out(self) -> Iterator[tuple[pn.Tensor, pn.Tensor]]:
+        """Batches of inputs and target classes to score the model on."""
+
+    @abstractmethod
+    def model_file(self) -> dict[str, Any]:
+        """What `pn.save` should write so that the model can be used."""
+
+    @abstractmethod
+    def load_weights(self, model_file: Mapping[str, Any]) -> None:
+        """Take the weights from a `model_file`."""
+
+    def train_round(self, between_steps: Callable[[], object] = lambda: None) -> Score:
+        """Train to the end of this round, and score the model. `between_steps` may save the state, or raise."""
         self.model.train()
-        order = pn.randperm(self.examples)
-        total, done = 0.0, 0
-        for stretch in _spans(self.examples, _STEPS_BETWEEN_READS * self.batch_size):
-            loss = self._train_on(order[stretch])
-            self.curves.losses.append((self._epochs_done(), loss / (stretch.stop - done)))
-            total, done = total + loss, stretch.stop
-            if on_progress:
-                on_progress(done, total / done)
-        return total / done
+        end = self.round_end()
+        while True:
+            self._take_step()
+            if self.step == end:
+                self._read_loss()
+                return self.score()
+            if self.step % self.round_length % _STEPS_BETWEEN_READS == 0:
+                self._read_loss()
+            between_steps()
 
-    def test_accuracy(self) -> float:
-        """The share of the test set that the model gets right."""
-        self.model.eval()
-        count = len(self._test_labels)
-        with pn.no_grad():
-            batches = _spans(count, _TEST_BATCH)
-            scores = [self._compiled_score(self._test_images[batch], self._test_labels[batch]) for batch in batches]
-        self._require_finite(sum(float(loss) for loss, _ in scores))  # no training loss has seen the last update
-        accuracy = sum(int(correct) for _, correct in scores) / count
-        self.curves.accuracies.append((self._epochs_done(), accuracy))
-        return accuracy
+    def round_end(self) -> int:
+        """The step at which the round that comes next, or is under way, ends."""
+        return min((self.step // self.round_length + 1) * self.round_length, self.steps)
 
-    def _epochs_done(self) -> float:
-        return self.schedule.last_epoch / self._steps_an_epoch
+    def round_loss(self) -> float | None:
+        """The mean training loss of the latest round, as far as it has been read."""
+        start = (self.step - 1) // self.round_length * self.round_length
+        own = [each for each in self.stretches[-self.round_length :] if each.step > start]
+        return sum(each.loss * each.examples for each in own) / sum(each.examples for each in own) if own else None
 
-    def _train_on(self, indices: pn.Tensor) -> float:
-        """Take a step for each batch of these examples, and return the sum of their losses."""
-        total = pn.asarray(0.0)
-        for batch in _spans(len(indices), self.batch_size):
-            total = self._compiled_step(indices[batch], total)
-            self.schedule.step()
-        return self._require_finite(float(total))
+    def score(self) -> Score:
+        """Test the model on the held-out data, and add the result to `scores`."""
+        self.scores.append(self._score_on(self._held_out()))
+        return self.scores[-1]
 
-    def _step(self, indices: pn.Tensor, total: pn.Tensor) -> pn.Tensor:
-        self.optimizer.zero_grad()
-        loss = F.cross_entropy(self.model(self._images[indices]), self._labels[indices])
-        self.scaler.scale(loss).backward()
-        self.scaler.step(self.optimizer)
-        self.scaler.update()
+    def require_sound(self) -> None:
+        """Raise `DivergedError` unless the model still works. No training loss has seen the last update."""
+        self._require_finite(float(self._unread_loss))
+        self._score_on(iter([next(self._held_out())]))
+
+    def state_dict(self) -> dict[str, Any]:
+        """All but the weights that decides how the run goes on. Once it is over, that is only its history."""
+        history = {
+            "step": self.step,
+            "stretches": np.array(self.stretches, np.float64),
+            "scores": np.array(self.scores, np.float64),
+        }
+        if self.step == self.steps:
+            return history
+        optimizer = self.optimizer.state_dict()
+        for state in optimizer["state"].values():  # as arrays, they stay on the host when the model is only used
+            state.update({name: tensor.numpy() for name, tensor in state.items()})
+        return history | {
+            "unread": (float(self._unread_loss), self._unread_examples),
+            "optimizer": optimizer,
+            "schedule": self.schedule.state_dict(),
+            "scaler": self.scaler.state_dict(),
+            "loader": self.loader.state_dict(),
+            "random": pn.get_rng_state(),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a `state_dict`. This is for a trainer that has not taken a step."""
+        self.step = state["step"]
+        self.stretches = [Stretch(int(step), loss, int(size)) for step, loss, size in state["stretches"].tolist()]
+        self.scores = [Score(int(step), loss, accuracy) for step, loss, accuracy in state["scores"].tolist()]
+        if self.step == self.steps:
+            return
+        loss, self._unread_examples = state["unread"]
+        self._unread_loss = pn.asarray(loss)
+        self.optimizer.load_state_dict(state["optimizer"])
+        self.schedule.load_state_dict(state["schedule"])
+        self.scaler.load_state_dict(state["scaler"])
+        self.loader.load_state_dict(state["loader"])
+        pn.set_rng_state(state["random"])
+
+    def _take_step(self) -> None:
+        indices = next(self._batches)
+        whole = self.loader.whole_batch_size
+        *earlier, last = spans(len(indices), math.ceil(len(indices) / self._accumulate))
+        for part in earlier:
+            self._unread_loss = self._compiled_learn(indices[part], whole, self._unread_loss, then_update=False)
+        self._unread_loss = self._compiled_learn(indices[last], whole, self._unread_loss, then_update=True)
+        self._unread_examples += whole
+        self.schedule.step()
+        self.step += 1
+
+    def _learn(self, indices: pn.Tensor, whole: int, total: pn.Tensor, *, then_update: bool) -> pn.Tensor:
+        """Add the gradients of these examples, which are part of a batch of `whole`, and their losses to `total`."""
+        inputs, targets = self._examples(indices)
+        loss = _cross_entropy(self.model(inputs), targets)
+        self.scaler.scale(loss * (len(indices) / whole)).backward()
+        if then_update:
+            if self._clip is not None:
+                self.scaler.unscale_(self.optimizer)
+                nn.utils.clip_grad_norm_(self.model.parameters(), self._clip)
+            self.scaler.step(self.optimizer)
+            self.scaler.update()
+            self.optimizer.zero_grad()
         return total + len(indices) * loss.detach().astype(total.dtype)
 
-    def _score(self, images: pn.Tensor, labels: pn.Tensor) -> tuple[pn.Tensor, pn.Tensor]:
-        logits = self.model(images)
-        return F.cross_entropy(logits, labels), (logits.argmax(axis=-1) == labels).sum()
+    def _read_loss(self) -> None:
+        total = self._require_finite(float(self._unread_loss))
+        self.stretches.append(Stretch(self.step, total / self._unread_examples, self._unread_examples))
+        self._unread_loss, self._unread_examples = pn.asarray(0.0), 0
+
+    def _score_on(self, batches: Iterator[tuple[pn.Tensor, pn.Tensor]]) -> Score:
+        self.model.eval()
+        with pn.no_grad():
+            tallies = [(*self._compiled_tally(inputs, targets), targets.size) for inputs, targets in batches]
+        self.model.train()
+        size = sum(size for _, _, size in tallies)
+        loss = self._require_finite(sum(float(loss) * size for loss, _, size in tallies) / size)
+        return Score(self.step, loss, sum(int(correct) for _, correct, _ in tallies) / size)
+
+    def _tally(self, inputs: pn.Tensor, targets: pn.Tensor) -> tuple[pn.Tensor, pn.Tensor]:
+        logits = self.model(inputs)
+        return _cross_entropy(logits, targets), (logits.argmax(axis=-1) == targets).sum()
 
     def _require_finite(self, loss: float) -> float:
         if not math.isfinite(loss):
             raise DivergedError(
-                f"training stopped because the loss is {loss} by step {self.schedule.last_epoch}; "
+                f"training stopped because the loss is {loss} by step {self.step}; "
                 f"try a learning rate below {self.schedule.base_lrs[0]:g}"
             )
         return loss
 
 
-def _spans(count: int, length: int) -> list[slice]:
+def spans(count: int, length: int) -> list[slice]:
     """Slices that cover `count` items, `length` at a time. The last may be shorter."""
     return [slice(start, min(start + length, count)) for start in range(0, count, length)]
+
+
+def _cross_entropy(logits: pn.Tensor, targets: pn.Tensor) -> pn.Tensor:
+    return nn.functional.cross_entropy(logits.reshape(-1, logits.shape[-1]), targets.reshape(-1))

@@ -1,0 +1,202 @@
+"""What every `train` command does around its trainer: all the printing, and all the saving."""
+
+import json
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from time import perf_counter
+from typing import Any, TypeVar
+
+import click
+
+import portanet as pn
+from portanet.cli.destination import require_writable, unused_path
+from portanet.cli.engine import default_device, engine_option, running_on, title
+from portanet.cli.options import PATH, positive
+from portanet.cli.plot import require_plottable, save_plot
+from portanet.cli.progress import progress_bar
+from portanet.cli.stopping import stop_requests
+from portanet.core.precision import PRESETS
+from portanet.training import checkpoints
+from portanet.training.trainer import DivergedError, Trainer
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_OPTIONS = [
+    click.option("--seed", type=int, default=0, metavar="N", help="Decides the initial weights and the data's order."),
+    click.option("--precision", type=click.Choice(list(PRESETS)), default="f32", help="The float types."),
+    engine_option,
+    click.option(
+        "--out",
+        type=PATH,
+        metavar="FILE",
+        help="Where to save, as training goes and when it is stopped.  [default: a free name, and only at the end]",
+    ),
+    click.option("--resume", is_flag=True, help="Go on from the checkpoint at --out, if there is one."),
+    click.option(
+        "--save-every",
+        type=float,
+        callback=positive,
+        default=60,
+        metavar="SECONDS",
+        help="The longest time between checkpoints. Each report is followed by one too.",
+    ),
+    click.option("--plot", type=PATH, metavar="FILE", help="Draw the training curves, as PNG, JPEG, SVG or PDF."),
+    click.option("--json", "as_json", is_flag=True, help="Print the result as JSON, and all else to standard error."),
+]
+
+
+def run_options(command: F) -> F:
+    """Give a command the options that make a `Run`."""
+    for option in reversed(_OPTIONS):
+        command = option(command)
+    return command
+
+
+@dataclass
+class Run:
+    """A command enters `started`, builds a trainer, and hands it to `train`."""
+
+    seed: int
+    precision: str
+    engine: str | None
+    out: Path | None
+    resume: bool
+    save_every: float
+    plot: Path | None
+    as_json: bool
+    _command: str = field(default_factory=lambda: str(click.get_current_context().command.name))
+    _settings: checkpoints.Settings = field(default_factory=dict)
+    _saved_step: int | None = None
+    _saved_at: float = 0.0
+
+    @contextmanager
+    def started(self) -> Iterator[None]:
+        """Find what mistakes can be found before any work, then choose the engine and seed the random streams."""
+        self._check_files()
+        with running_on(self.engine) as device:
+            if self.precision == "f64" and not device.info.float64:
+                raise click.ClickException(f"{device}, {title(device.info)}, has no float64; use --precision f32")
+            pn.manual_seed(self.seed)
+            yield
+
+    def train(self, trainer: Trainer, settings: checkpoints.Settings, *, data: str, model: str) -> dict[str, Any]:
+        """Train to the end and save. Returns the part of the result that all commands share.
+
+        `settings` are the command's own, which a resumed run must repeat. `data` and `model` are for the report.
+        """
+        kind = "train mnist or train images" if trainer.counts_epochs else f"train {self._command}"
+        self._settings = {"command": kind, **settings, "--seed": self.seed, "--precision": self.precision}
+        if self.resume and self.out and self.out.exists():
+            checkpoints.resume(trainer, self._settings, self.out)
+            self._saved_step = trainer.step
+        device = default_device()
+        self._say(f"Device: {device}, {title(device.info)}")
+        self._say(f"Data:   {data}")
+        self._say(f"Model:  {model}, {_parameters(trainer)}, {self.precision}")
+        if self.resume:
+            found = f"step {trainer.step:,} of {trainer.steps:,}" if self._saved_step is not None else "no file yet"
+            self._say(f"Resume: {click.format_filename(self.out or '')}, {found}")
+
+        started = self._saved_at = perf_counter()
+        try:
+            self._train_rounds(trainer)
+        except DivergedError as error:
+            if self._saved_step is None:
+                raise
+            raise DivergedError(f"{error}. {self.out} keeps the checkpoint of step {self._saved_step:,}") from None
+        seconds = perf_counter() - started
+        assert self.out
+        self._say(f"Saved the model as {click.format_filename(self.out)}")
+        if self.plot:
+            save_plot(trainer, f"{model}, {self.precision}", self.plot)
+            self._say(f"Saved the plot as {click.format_filename(self.plot)}")
+        return {
+            "engine": str(device).partition(":")[0],
+            "device": device.info.name,
+            "train_examples": trainer.loader.examples,
+            "loss": trainer.round_loss(),
+            "accuracy": trainer.scores[-1].accuracy,
+            "seconds": round(seconds, 3),
+            "out": str(self.out),
+        }
+
+    def print_result(self, result: Mapping[str, Any]) -> None:
+        if self.as_json:
+            self._say(json.dumps(result), err=False)
+
+    def _check_files(self) -> None:
+        if self.resume and not self.out:
+            raise click.UsageError("--resume needs --out, to name the checkpoint.")
+        require_writable(self.out or unused_path(self._command), "the model", "--out")
+        if self.plot:
+            require_plottable(self.plot)
+            if self.out and os.path.realpath(self.out) == os.path.realpath(self.plot):
+                raise click.UsageError("Give --out and --plot different files.")
+        if self.out and not self.resume and (place := checkpoints.unfinished_run(self.out)):
+            raise click.ClickException(
+                f"{self.out} holds a run that stopped at {place}; add --resume to go on, or delete it to start again"
+            )
+
+    def _train_rounds(self, trainer: Trainer) -> None:
+        with stop_requests(enabled=self.out is not None) as signals:
+            if not trainer.counts_epochs and not trainer.scores:
+                self._say(f"{_label(trainer, 0)}  validation loss {trainer.score().loss:.4f}")
+            while trainer.step < trainer.steps:
+                self._train_round(trainer, signals)
+                if trainer.step == trainer.steps:
+                    # A name is chosen only now, as another run may have taken one meanwhile.
+                    self.out = self.out or unused_path(self._command)
+                    self._save(trainer)
+                else:
+                    self._pause(trainer, signals, is_scored=True)
+
+    def _train_round(self, trainer: Trainer, signals: list[int]) -> None:
+        start, end, started = trainer.step - trainer.step % trainer.round_length, trainer.round_end(), perf_counter()
+        label = _label(trainer, end)
+        with progress_bar(label, end - start) as show:
+
+            def between_steps() -> None:
+                show(trainer.step - start, trainer.stretches[-1].loss if trainer.stretches else None)
+                self._pause(trainer, signals, is_scored=False)
+
+            score = trainer.train_round(between_steps)
+            show(end - start, trainer.round_loss())
+        held_out = (
+            f"test accuracy {score.accuracy:.2%}" if trainer.counts_epochs else f"validation loss {score.loss:.4f}"
+        )
+        self._say(f"{label}  loss {trainer.round_loss():.4f}  {held_out}  {perf_counter() - started:.1f} s")
+
+    def _pause(self, trainer: Trainer, signals: list[int], *, is_scored: bool) -> None:
+        """Between two steps: save a checkpoint if one is due, and stop if a signal asked for that."""
+        stop, is_due = signals[0] if signals else 0, perf_counter() - self._saved_at >= self.save_every
+        if self.out and (stop or is_due or is_scored):
+            if not is_scored:
+                trainer.require_sound()
+            self._save(trainer)
+        if stop:
+            place = f"step {trainer.step:,} of {trainer.steps:,}"
+            self._say(f"portanet: stopped at {place} and saved {self.out}; add --resume to go on", err=True)
+            raise click.exceptions.Exit(128 + stop)  # as shells report a signal
+
+    def _save(self, trainer: Trainer) -> None:
+        assert self.out
+        checkpoints.save(trainer, self._settings, self.out)
+        self._saved_step, self._saved_at = trainer.step, perf_counter()
+
+    def _say(self, line: str, *, err: bool | None = None) -> None:
+        click.echo(line, err=self.as_json if err is None else err)
+
+
+def _label(trainer: Trainer, step: int) -> str:
+    unit, length = ("Epoch", trainer.round_length) if trainer.counts_epochs else ("Step", 1)
+    last = trainer.steps // length
+    return f"{unit} {step // length:>{len(str(last))}}/{last}"
+
+
+def _parameters(trainer: Trainer) -> str:
+    parameters = list(trainer.model.parameters())
+    total, trained = sum(each.size for each in parameters), sum(each.size for each in parameters if each.requires_grad)
+    return f"{total:,} parameters" + (f" ({trained:,} trained)" if trained < total else "")
