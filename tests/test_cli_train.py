@@ -189,8 +189,8 @@ def test_only_a_file_that_was_named_is_overwritten(quickly, here, capsys):
     [
         ("--engine cuda", "no engine named 'cuda'; choose from cpu, opencl"),
         ("--engine cpu:7", "fits no device; choose from cpu:0"),
-        ("--data nowhere", "the data folder nowhere does not exist; give the folder"),
-        ("--data .", "has no train-images-idx3-ubyte"),
+        ("--data nowhere", "nowhere does not exist; check the path"),
+        ("--data .", "holds no dataset"),
         ("--download", "--data or --download, not both"),
         ("--out nowhere/model.safetensors", "there is no folder .*nowhere; name another file with --out"),
         ("--out .", "it is a folder"),

@@ -38,8 +38,9 @@ def assert_holds_dataset(folder):
     data = load_mnist(folder)
     np.testing.assert_array_equal(data.train_images, ARRAYS[TRAIN_IMAGES], strict=True)
     np.testing.assert_array_equal(data.test_images, ARRAYS[TEST_IMAGES], strict=True)
-    np.testing.assert_array_equal(data.train_labels, ARRAYS[TRAIN_LABELS].astype(np.int64), strict=True)
-    np.testing.assert_array_equal(data.test_labels, ARRAYS[TEST_LABELS].astype(np.int64), strict=True)
+    assert data.classes == ("1", "2", "3", "4", "6", "9", "255")
+    np.testing.assert_array_equal(data.train_labels, np.array([2, 0, 3, 0, 6], np.int64), strict=True)
+    np.testing.assert_array_equal(data.test_labels, np.array([5, 1, 4], np.int64), strict=True)
     assert data.train_images.flags.writeable
 
 
@@ -135,11 +136,11 @@ def test_a_missing_folder(tmp_path):
 
 def test_a_file_for_a_folder(tmp_path):
     write_dataset(tmp_path)
-    assert "is a file, not a folder" in refusal(tmp_path / TRAIN_IMAGES, FileAccessError)
+    assert "one IDX file; give the folder" in refusal(tmp_path / TRAIN_IMAGES, FileAccessError)
 
 
 def test_an_empty_folder(tmp_path):
-    assert f"{tmp_path} has no {', '.join(ARRAYS)};" in refusal(tmp_path, MissingFileError)
+    assert f"{tmp_path} holds no dataset;" in refusal(tmp_path, MissingFileError)
 
 
 @pytest.mark.parametrize("name", ARRAYS)

@@ -1,3 +1,5 @@
+import dataclasses
+
 import numpy as np
 import pytest
 
@@ -129,7 +131,7 @@ def test_training_follows_pytorch(cpu):
 def test_the_classifier_is_fitted_to_the_data(cpu):
     data = noise(2500, 3)
     data.test_labels[0] = 6
-    model = classifier_for(data, "mlp")
+    model = classifier_for(dataclasses.replace(data, classes=()), "mlp")
     assert model.classes == tuple("0123456")
     assert [weight.shape for weight in model.parameters()][::2] == [(512, 6), (256, 512), (7, 256)]
     assert (model.mean, model.std) == pytest.approx((data.train_images.mean(), data.train_images.std()))

@@ -12,9 +12,12 @@ from portanet.cli.generate import generate
 from portanet.cli.mistakes import INTERRUPTED, MISTAKE, report
 from portanet.cli.predict import predict
 from portanet.cli.train import train
+from portanet.cli.train_images import images
 from portanet.cli.tune import tune
 
 __all__ = ["main"]
+
+train.add_command(images)
 
 
 @click.group(

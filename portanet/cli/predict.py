@@ -5,7 +5,7 @@ import click
 import portanet as pn
 from portanet.cli.engine import engine_option, running_on
 from portanet.cli.mistakes import MISTAKE, report
-from portanet.data import read_digit
+from portanet.data import read_picture
 from portanet.models import ImageClassifier
 from portanet.nn import functional as F
 
@@ -25,7 +25,7 @@ def predict(file: str, images: tuple[str, ...], engine: str | None) -> int:
         probabilities_of = pn.jit(lambda pixels: F.softmax(pn.stable(model(pixels)), -1))
         for image in images:
             try:
-                pixels = read_digit(image, model.image_size)
+                pixels = read_picture(image, model.image_shape, model.style)
             except pn.PortanetError as error:  # one bad picture should not cost the others their labels
                 report(error)
                 status = MISTAKE

@@ -21,7 +21,7 @@ def train() -> None:
 
 
 @train.command(context_settings={"show_default": True})
-@click.option("--data", "folder", type=PATH, help="A folder of IDX files.  [default: MNIST if cached, else a sample]")
+@click.option("--data", "folder", type=PATH, help="As `train images` takes.  [default: cached MNIST, else a sample]")
 @click.option("--download", is_flag=True, help="Fetch the full MNIST into the cache.")
 @click.option("--model", "architecture", type=click.Choice(list(ARCHITECTURES)), default="mlp", help="The network.")
 @click.option("--epochs", type=COUNT, default=5, metavar="N", help="Passes over the training set.")

@@ -1,12 +1,12 @@
 """A picture of a digit, made to look like the ones in MNIST."""
 
 import os
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from portanet.data import ink
+from portanet.data.opening import as_path
 from portanet.data.picture import WHITE, Grey, read_grey, resize
 from portanet.errors import ArgumentError
 
@@ -28,9 +28,9 @@ def read_digit(path: str | os.PathLike[str], size: tuple[int, int] = (28, 28)) -
         uint8, `(height, width)`.
     """
     size = _checked(size)
-    grey = read_grey(Path(path), _WORKING_SIDE)
+    grey = read_grey(as_path(path), _WORKING_SIDE)
     light_on_dark: Grey = np.rint(WHITE - grey if ink.paper_level(grey) > WHITE / 2 else grey)
-    if grey.shape == size and _is_normalised(light_on_dark):
+    if grey.shape == size and is_normalised(light_on_dark):
         return light_on_dark.astype(np.uint8)
 
     drawing = ink.separate(grey)
@@ -49,7 +49,7 @@ def _checked(size: object) -> tuple[int, int]:
     raise ArgumentError(f"read_digit: size={size!r} is not allowed; give (height, width), both positive integers")
 
 
-def _is_normalised(frame: Grey) -> bool:
+def is_normalised(frame: Grey) -> bool:
     """Whether the frame is as every one of MNIST's is: white on black, of the right size and centred to a pixel."""
     if ink.paper_level(frame) > 0 or frame.max() < WHITE - 1:
         return False

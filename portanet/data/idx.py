@@ -1,5 +1,6 @@
 """IDX, MNIST's file format: two zero bytes, an element type, a rank, big-endian 32-bit sizes, then the elements."""
 
+import gzip
 import math
 import struct
 from io import BufferedIOBase
@@ -8,12 +9,11 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from portanet.data.opening import open_unpacked
+from portanet.data.opening import open_unpacked, read_at_most, require_inflatable
 from portanet.errors import FileFormatError
 
 _UNSIGNED_BYTE = 0x08
 _OTHER_ELEMENTS = {0x09: "int8", 0x0B: "int16", 0x0C: "int32", 0x0D: "float32", 0x0E: "float64"}
-_CHUNK_BYTES = 1 << 20
 
 
 def read_idx(path: Path, rank: int) -> NDArray[np.uint8]:
@@ -21,12 +21,21 @@ def read_idx(path: Path, rank: int) -> NDArray[np.uint8]:
     with open_unpacked(path) as stream:
         shape = _read_shape(stream, path, rank)
         claimed = math.prod(shape)
-        # The byte too many shows surplus data, and makes gzip reach the checksum at its end.
-        elements = _read_at_most(stream, claimed + 1)
+        if isinstance(stream, gzip.GzipFile):
+            require_inflatable(path, claimed)
+            held = claimed  # as far as can be told before inflating it
+        else:
+            held = path.stat().st_size - stream.tell()
+        if held == claimed:
+            # The byte too many shows surplus data, and makes gzip reach the checksum at its end.
+            elements = read_at_most(stream, claimed + 1)
+            held = len(elements)
     sizes = "×".join(map(str, shape))
-    if len(elements) != claimed:
-        held = f"only {len(elements):,}" if len(elements) < claimed else "more"
-        raise FileFormatError(f"{path} claims {sizes} values in its header but holds {held}; download or copy it again")
+    if held != claimed:
+        amount = f"only {held:,}" if held < claimed else "more"
+        raise FileFormatError(
+            f"{path} claims {sizes} values in its header but holds {amount}; download or copy it again"
+        )
     if not claimed:
         raise FileFormatError(f"{path} is an empty set of {sizes} values; give a file with at least one example")
     return np.frombuffer(elements, np.uint8).reshape(shape)
@@ -53,11 +62,3 @@ def _explain_magic(magic: bytes, expected: bytes) -> str:
                 f"is not an IDX file: its magic number is 0x{magic.hex()}, not 0x{expected.hex()}; "
                 "download or copy it again"
             )
-
-
-def _read_at_most(stream: BufferedIOBase, limit: int) -> bytearray:
-    """`stream.read(limit)` allocates `limit` bytes first. This grows with what is really there."""
-    content = bytearray()
-    while chunk := stream.read(min(_CHUNK_BYTES, limit - len(content))):
-        content += chunk
-    return content

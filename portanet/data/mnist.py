@@ -6,6 +6,7 @@ from pathlib import Path
 from portanet import settings
 from portanet.data.download import fetch_missing, has_checksum
 from portanet.data.idx_folder import read_idx_folder
+from portanet.data.images import load_images
 from portanet.data.labelled import LabelledImages
 from portanet.errors import ArgumentError, FileFormatError
 
@@ -23,13 +24,13 @@ _SAMPLE = Path(__file__).with_name("mnist_sample")
 
 
 def load_mnist(folder: str | os.PathLike[str] | None = None, *, download: bool = False) -> LabelledImages:
-    """Load MNIST, or any dataset in its format. Only `download=True` touches the network.
+    """Load MNIST. Only `download=True` touches the network.
 
     With no arguments, this is the full set if it has been downloaded, and otherwise the sample in the package:
     4,000 training and 1,000 test digits.
 
     Args:
-        folder: Holds the four IDX files, gzipped or not, itself or in `MNIST/raw` or `raw`.
+        folder: A copy of your own, in any form that `load_images` reads.
         download: Fetch the full set (60,000 and 10,000 digits) into the cache, unless it is already there.
 
     Returns:
@@ -38,8 +39,7 @@ def load_mnist(folder: str | os.PathLike[str] | None = None, *, download: bool =
     if folder is not None:
         if download:
             raise ArgumentError(f"load_mnist: got both a folder ({folder}) and download; give one or the other")
-        folder = Path(os.path.expanduser(folder))  # noqa: PTH111 (`Path.expanduser` raises for a name like "~old")
-        return read_idx_folder(folder, f"the IDX files in {folder}")
+        return load_images(folder)
 
     cache = settings.cache_dir() / "mnist"
     if download:

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from io import BufferedIOBase, BufferedReader
 from pathlib import Path
+from typing import IO
 
 from portanet.errors import ArgumentError, DTypeError, FileAccessError, FileFormatError, MissingFileError
 
 _GZIP_MAGIC = b"\x1f\x8b"
-CHUNK_BYTES = 1 << 20
+_CHUNK_BYTES = 1 << 20
 _ALWAYS_INFLATED = 256 << 20  # bytes
 _GREATEST_RATIO = 100  # real data sets shrink by about 5, and a file of zeros by 1,000
 
@@ -57,10 +58,18 @@ def read_unpacked(path: Path) -> bytes:
     """A file's whole content. A gzip file does not state its true size, so it is measured before any is kept."""
     with open_unpacked(path) as stream:
         if isinstance(stream, gzip.GzipFile) and path.is_file():  # a pipe can be read only once
-            while stream.read(CHUNK_BYTES):
+            while stream.read(_CHUNK_BYTES):
                 require_inflatable(path, stream.tell())
             stream.seek(0)
         return stream.read()
+
+
+def read_at_most(stream: IO[bytes] | BufferedIOBase, limit: int) -> bytearray:
+    """`stream.read(limit)` allocates `limit` bytes first. This grows with what is really there."""
+    content = bytearray()
+    while chunk := stream.read(min(_CHUNK_BYTES, limit - len(content))):
+        content += chunk
+    return content
 
 
 def require_inflatable(path: Path, size: int) -> None:
@@ -68,7 +77,7 @@ def require_inflatable(path: Path, size: int) -> None:
     limit = max(_ALWAYS_INFLATED, _GREATEST_RATIO * path.stat().st_size)
     if size > limit:
         raise FileFormatError(
-            f"{path} would inflate to over {limit >> 20:,} MiB, the limit for an archive of its size; "
+            f"{path} claims or inflates to over {limit >> 20:,} MiB, the limit for an archive of its size; "
             "if it is really that large, unpack it first"
         )
 

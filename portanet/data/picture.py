@@ -1,5 +1,6 @@
 """Decoding a picture file into the grey levels that a viewer would show."""
 
+import os
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, TypeAlias
@@ -18,27 +19,37 @@ Grey: TypeAlias = NDArray[np.float32]
 
 WHITE = 255
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "WEBP")
+_PIXELS_ALWAYS_DECODED = 1 << 24
+_MOST_PIXELS_A_BYTE = 10_000  # a blank one-bit PNG, the densest there is, has 8,256
 
 
 def read_grey(path: Path, longest_side: int) -> Grey:
     """A picture upright, grey and opaque, and shrunk by a whole factor if it is larger than `longest_side`."""
-    from PIL import Image, UnidentifiedImageError
+    from PIL import Image
 
-    with open_file(path) as file:
-        try:
-            picture = _decode(file, longest_side)
-        except UnidentifiedImageError as error:
-            raise FileFormatError(f"{path} is not a picture in a known format; save it as PNG or JPEG") from error
-        except Image.DecompressionBombError as error:
-            raise FileFormatError(f"{path} has too many pixels to decode safely; scale it down") from error
-        except Exception as error:  # Pillow's decoders report damage with a dozen built-in types
-            raise FileFormatError(f"{path} is a damaged picture ({error}); save or copy it again") from error
+    picture = _open(path, longest_side)
     factor = -(-max(picture.size) // longest_side)
     grey, alpha = _grey_and_alpha(picture)
     if alpha.min() < WHITE:
         backdrop = _backdrop(grey, alpha)
         grey = np.asarray(backdrop + (grey - backdrop) * alpha / WHITE, np.float32)
     return np.asarray(Image.fromarray(grey).reduce(factor))
+
+
+def read_colour(path: Path, size: tuple[int, int] | int) -> NDArray[np.uint8]:
+    """A picture upright and opaque, `(height, width, 3)`: stretched to a size, or shrunk to a longest side."""
+    from PIL import Image
+
+    picture = _open(path, 2 * (size if isinstance(size, int) else max(size)))
+    if picture.mode.startswith("I") or picture.has_transparency_data:
+        grey, alpha = _grey_and_alpha(picture)
+        front = Image.fromarray(np.rint(grey).astype(np.uint8)) if picture.mode[0] == "I" else picture.convert("RGBA")
+        picture = Image.new("RGB", picture.size, (round(_backdrop(grey, alpha)),) * 3)
+        picture.paste(front.convert("RGB"), mask=Image.fromarray(alpha))
+    if isinstance(size, int):
+        scale = min(1, size / max(picture.size))
+        size = max(1, round(picture.height * scale)), max(1, round(picture.width * scale))
+    return np.asarray(picture.convert("RGB").resize(size[::-1], Image.Resampling.BILINEAR))
 
 
 def resize(grey: Grey, height: int, width: int) -> Grey:
@@ -49,13 +60,31 @@ def resize(grey: Grey, height: int, width: int) -> Grey:
     return np.asarray(Image.fromarray(grey).resize((width, height), method))
 
 
-def _decode(file: BinaryIO, longest_side: int) -> "Image":
+def _open(path: Path, detail: int) -> "Image":
+    """The picture, upright. A large JPEG comes smaller, but with at least `detail` pixels on each side."""
+    from PIL import Image, UnidentifiedImageError
+
+    with open_file(path) as file:
+        try:
+            return _decode(file, detail)
+        except UnidentifiedImageError as error:
+            raise FileFormatError(f"{path} is not a picture in a known format; save it as PNG or JPEG") from error
+        except Image.DecompressionBombError as error:
+            raise FileFormatError(f"{path} has too many pixels to decode safely; scale it down") from error
+        except Exception as error:  # Pillow's decoders report damage with a dozen built-in types
+            raise FileFormatError(f"{path} is a damaged picture ({error}); save or copy it again") from error
+
+
+def _decode(file: BinaryIO, detail: int) -> "Image":
     from PIL import Image, ImageOps
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Pillow warns of large photographs and odd metadata, and reads both
         picture = Image.open(file, formats=_FORMATS)
-        picture.draft(None, (longest_side, longest_side))  # JPEG can decode straight to a smaller size
+        stored = os.fstat(file.fileno()).st_size  # 0 for a pipe
+        if stored and picture.width * picture.height > max(_PIXELS_ALWAYS_DECODED, _MOST_PIXELS_A_BYTE * stored):
+            raise ValueError(f"it claims {picture.width}×{picture.height} pixels in only {stored:,} bytes")
+        picture.draft(None, (detail, detail))
         picture.load()
         return ImageOps.exif_transpose(picture)
 

@@ -12,12 +12,14 @@ from portanet.models.architectures import ARCHITECTURES
 
 
 class ImageClassifier(nn.Module):
-    """Maps raw grey pixels, `(n, height, width)` from 0 to 255, to logits, `(n, len(classes))`.
+    """Maps raw pixels, `(n, *image_shape)` from 0 to 255, to logits, `(n, len(classes))`.
 
     Args:
         architecture: The network's name: `"mlp"`, `"cnn"` or `"vit"`.
         image_size: `(height, width)`.
         classes: The name of each class, in the order of the logits.
+        channels: 1 for grey images, `(height, width)`, or 3 for colour ones, `(height, width, 3)`.
+        style: How `portanet.data.read_picture` should prepare a picture for this model.
         mean, std: The network sees `(pixel − mean) / std`.
         settings: Replaces some of the architecture's usual settings, as in `{"hidden": [64]}`.
     """
@@ -28,6 +30,8 @@ class ImageClassifier(nn.Module):
         *,
         image_size: tuple[int, int],
         classes: Sequence[str],
+        channels: int = 1,
+        style: str = "plain",
         mean: float = 0.0,
         std: float = 255.0,
         settings: Mapping[str, Any] | None = None,
@@ -40,16 +44,18 @@ class ImageClassifier(nn.Module):
         self.architecture = architecture
         self.settings = {**ARCHITECTURES[architecture].settings, **(settings or {})}
         self.image_size = (height, width)
+        self.channels, self.style = channels, style
+        self.image_shape = self.image_size if channels == 1 else (height, width, channels)
         self.classes = tuple(classes)
         self.mean, self.std = float(mean), float(std)
-        self.network = ARCHITECTURES[architecture].build((1, height, width), len(self.classes), **self.settings)
+        self.network = ARCHITECTURES[architecture].build((channels, height, width), len(self.classes), **self.settings)
 
     def forward(self, pixels: pn.Tensor) -> pn.Tensor:
-        if pixels.shape[1:] != self.image_size:
-            height, width = self.image_size
-            raise ShapeError(f"ImageClassifier: got shape {pixels.shape}; pass a batch of shape (n, {height}, {width})")
+        if pixels.shape[1:] != self.image_shape:
+            sides = ", ".join(map(str, self.image_shape))
+            raise ShapeError(f"ImageClassifier: got shape {pixels.shape}; pass a batch of shape (n, {sides})")
         images = (pixels.astype(self.precision.param.arithmetic) - self.mean) / self.std
-        logits: pn.Tensor = self.network(images[:, None])
+        logits: pn.Tensor = self.network(images[:, None] if self.channels == 1 else images.permute(0, 3, 1, 2))
         return logits
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -62,6 +68,8 @@ class ImageClassifier(nn.Module):
             "settings": self.settings,
             "image_size": self.image_size,
             "classes": self.classes,
+            "channels": self.channels,
+            "style": self.style,
             "mean": self.mean,
             "std": self.std,
         }

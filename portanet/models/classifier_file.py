@@ -33,7 +33,10 @@ def laid_out(contents: Contents) -> dict[str, Any]:
         "kind": KIND,
         "version": VERSION,
         "architecture": {"name": given["architecture"], "settings": given["settings"]},
-        "input": {"size": list(given["image_size"]), "mean": given["mean"], "std": given["std"]},
+        "input": {
+            "size": list(given["image_size"]),
+            **{key: given[key] for key in ("channels", "style", "mean", "std")},
+        },
         "classes": list(given["classes"]),
         "precision": contents.precision.as_dict(),
         # As arrays they load into host memory, so even a device that lacks their dtype can take them.
@@ -67,6 +70,7 @@ def _read_version_1(saved: Mapping[str, Any], path: str | os.PathLike[str]) -> C
         } if slots.keys() >= set(_SLOTS):
             arguments = {"architecture": name, "settings": settings, "classes": classes}
             inputs = {"image_size": (height, width), "mean": mean, "std": std}
+            inputs |= {key: saved["input"].get(key, usual) for key, usual in [("channels", 1), ("style", "digit")]}
             return Contents(arguments | inputs, _runnable_precision(slots), weights)
     raise FileFormatError(f"{path} is an incomplete classifier; train it again, or use another copy")
 

@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from portanet.data import LabelledImages
+from portanet.data.styles import style_of
 from portanet.errors import ArgumentError
 from portanet.models import ImageClassifier
 
@@ -16,11 +17,17 @@ def classifier_for(data: LabelledImages, architecture: str) -> ImageClassifier:
     for part, images in {"training": data.train_images, "test": data.test_images}.items():
         if not images.size:
             raise ArgumentError(f"there are no {part} images in {data.source}; use data that has some")
-    _, height, width = data.train_images.shape
-    last_label = max(data.train_labels.max(), data.test_labels.max())
-    classes = [str(label) for label in range(last_label + 1)]
+    _, height, width, *colours = data.train_images.shape
     mean, std = _pixel_statistics(data.train_images)
-    return ImageClassifier(architecture, image_size=(height, width), classes=classes, mean=mean, std=std or 1.0)
+    return ImageClassifier(
+        architecture,
+        image_size=(height, width),
+        channels=colours[0] if colours else 1,
+        classes=data.classes,
+        mean=mean,
+        std=std or 1.0,
+        style=style_of(data.train_images),
+    )
 
 
 def _pixel_statistics(images: NDArray[np.uint8]) -> tuple[float, float]:
