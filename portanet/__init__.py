@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 import portanet.ops.gradients
 import portanet.ops.indexing  # noqa: F401  (these two are reached only through Tensor's methods)
-from portanet import engines, errors, graph, linalg, nn, optim, testing
+from portanet import distributed, engines, errors, graph, linalg, nn, optim, testing
 from portanet.core.autodiff import no_grad
 from portanet.core.offload import offload_activations
 from portanet.core.placement import empty_cache, memory_stats, reset_peak_memory, set_engine, synchronize, use_engine
@@ -202,6 +202,7 @@ __all__ = [
     "cumulative_sum",
     "custom_vjp",
     "diff",
+    "distributed",
     "divide",
     "e",
     "einsum",

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
+from threadpoolctl import threadpool_info
 
 import portanet as pn
 from portanet.engines import DeviceInfo, registry
@@ -97,10 +98,6 @@ class NumPy(Framework):
     package = "numpy"
 
     def about(self) -> dict[str, Any]:
-        try:
-            from threadpoolctl import threadpool_info
-        except ImportError:
-            return super().about()
         keys = ("internal_api", "version", "architecture", "num_threads")
         return super().about() | {"blas": [{key: pool.get(key) for key in keys} for pool in threadpool_info()]}
 

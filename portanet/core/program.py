@@ -83,7 +83,7 @@ class Program:
             return
         assert isinstance(step.action, HostCall)
         arrays = [
-            self.device.download(storages[buffer], dtype, _shifted(contiguous(shape), offsets[buffer]))
+            self.device.peek(storages[buffer], dtype, _shifted(contiguous(shape), offsets[buffer]))
             for (buffer, _), (dtype, shape) in zip(given, step.action.arguments, strict=True)
         ]
         self.device.write(storages[result], step.action.function(*arrays))

@@ -74,10 +74,15 @@ class Device:
 
     def download(self, storage: Storage, dtype: DType, layout: Layout) -> NDArray[Any]:
         """A host copy of a contiguous layout. Raises the pending fault, if there is one."""
+        array = self.peek(storage, dtype, layout)
+        self.fault_word.raise_if_set()
+        return array
+
+    def peek(self, storage: Storage, dtype: DType, layout: Layout) -> NDArray[Any]:
+        """As `download`, but a pending fault stays pending: a plan must not stop half way."""
         array = np.empty(layout.size, dtype.numpy)
         if array.size:
             self.engine.download(storage.buffer, layout.offset * dtype.itemsize, array.view(np.uint8))
-        self.fault_word.raise_if_set()
         return array.reshape(layout.shape)
 
     def synchronize(self) -> None:

@@ -19,6 +19,7 @@ _SEE_DEVICES = "`portanet devices` lists what works"
 _lock = RLock()
 _factories = cache(plugins.discover)
 _named: dict[str | None, Device] = {}
+_turn = 0
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,17 @@ def register(name: str, factory: EngineFactory) -> None:
 
 def used() -> list[Device]:
     return list(dict.fromkeys(list(_named.values())))
+
+
+def has_opened() -> bool:
+    """Whether any engine has loaded its drivers."""
+    return _open.cache_info().currsize > 0
+
+
+def take_turn(turn: int) -> None:
+    """Of several devices like the best, prefer the one at this place, so that a machine's ranks spread over them."""
+    global _turn
+    _turn = turn
 
 
 def survey() -> list[DeviceReport]:
@@ -148,7 +160,12 @@ def _automatic() -> Device:
 
 
 def _ranked(devices: Iterable[Device]) -> list[Device]:
-    return sorted(devices, key=lambda device: (_KINDS_BY_PREFERENCE.index(device.info.kind), -device.info.priority))
+    ranked = sorted(devices, key=lambda device: (_KINDS_BY_PREFERENCE.index(device.info.kind), -device.info.priority))
+    # Another platform's device may be the same hardware through another driver.
+    sorts = [(device.info.kind, device.info.platform) for device in ranked]
+    if peers := [at for at, sort in enumerate(sorts) if sort == sorts[0]]:
+        ranked.insert(0, ranked.pop(peers[_turn % len(peers)]))
+    return ranked
 
 
 def _title(device: Device) -> str:

@@ -30,6 +30,8 @@ _SIGNIFICANT_BITS = {"float16": 11, "bfloat16": 8, "float32": 24, "float64": 53}
 class Generator:
     """A random stream of its own, for the `generator=` of any draw. It is not tied to a device."""
 
+    _rank = 0  # in a job, ranks draw different numbers from one state, so that one checkpoint serves them all
+
     def __init__(self, seed: int) -> None:
         self._lock = threading.Lock()
         self.manual_seed(seed)
@@ -62,7 +64,8 @@ class Generator:
         def advance() -> NDArray[Any]:
             with self._lock:
                 self._draws += 1
-                return np.frombuffer(hashlib.sha256(f"{self._seed} {self._draws}".encode()).digest()[:8], "<u4")
+                place = f"{self._seed} {self._draws}" + (f" {self._rank}" if self._rank else "")
+                return np.frombuffer(hashlib.sha256(place.encode()).digest()[:8], "<u4")
 
         return host_call(advance, uint32, (2,), device)
 

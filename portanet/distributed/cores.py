@@ -1,0 +1,29 @@
+"""Shares a machine's cores among its ranks. Left alone, each would start a thread for every core."""
+
+import os
+from collections.abc import Sequence
+
+# Each driver reads its own as it loads: Intel's runtime, PoCL before version 4, and PoCL since.
+_OPENCL_VARIABLES = ("DPCPP_CPU_NUM_CUS", "POCL_MAX_PTHREAD_COUNT", "POCL_CPU_MAX_CU_COUNT")
+_BLAS_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+
+
+def allowed_cores() -> set[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
+def fair_share(mine: set[int], everyones: Sequence[set[int]]) -> int:
+    """How many threads a rank may run on its cores. A rank that the launcher bound to other cores is no rival."""
+    return max(1, len(mine) // sum(bool(mine & each) for each in everyones))
+
+
+def limit_threads(count: int, *, overrule: bool) -> None:
+    """Hold OpenCL's CPU devices and NumPy's BLAS to `count` threads. Unless `overrule`, a user's variable stands."""
+    is_pocl_set = any(name.startswith("POCL") and name in os.environ for name in _OPENCL_VARIABLES)
+    for name in _OPENCL_VARIABLES:
+        if overrule or not (is_pocl_set if name.startswith("POCL") else name in os.environ):
+            os.environ[name] = str(count)
+    if overrule or not any(name in os.environ for name in _BLAS_VARIABLES):
+        from threadpoolctl import threadpool_limits
+
+        threadpool_limits(count, "blas")  # it was loaded with NumPy, so a variable would come too late

@@ -1,0 +1,48 @@
+"""Runs Python under mpiexec."""
+
+import os
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import pytest
+
+from portanet.distributed import JobError
+from portanet.distributed.local import LOCAL_ONLY, launcher
+
+
+def require_mpi(ranks=2):
+    """Without MPI its tests fail in CI and are skipped, loudly, elsewhere."""
+    try:
+        return launcher(ranks)
+    except JobError as error:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"MPI is NOT being tested: {error}")
+
+
+@contextmanager
+def started(ranks, *arguments, cwd=None, **variables):
+    """A variable that is None is unset."""
+    variables = os.environ | LOCAL_ONLY | {"PORTANET_ENGINE": "cpu", "PYTHONWARNINGS": "error"} | variables
+    with subprocess.Popen(
+        [*require_mpi(ranks), sys.executable, *map(str, arguments)],
+        env={name: str(value) for name, value in variables.items() if value is not None},
+        cwd=cwd,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.kill()  # its ranks follow
+
+
+def finish(process):
+    out, err = process.communicate(timeout=300)
+    return subprocess.CompletedProcess(process.args, process.returncode, out, err)
+
+
+def mpiexec(ranks, *arguments, **options):
+    with started(ranks, *arguments, **options) as process:
+        return finish(process)
