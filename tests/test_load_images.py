@@ -62,6 +62,8 @@ TABLES = {
     "label last": ",".join([*PIXELS, " Class\n"]) + table("{pixels},{label}"),
     "numbered header": ",".join(map(str, range(17))) + "\n" + table(),
     "pandas index": "," + HEADER + table("{number},{label},{pixels}"),
+    "remarks": HEADER.replace("\n", ",remarks\n") + table("{label},{pixels},").replace(",\n", ",checked\n", 3),
+    "columns reversed": "".join(",".join(line.split(",")[::-1]) + "\n" for line in (HEADER + table()).splitlines()),
     "bom and crlf": "\ufeff" + (HEADER + table()).replace("\n", "\r\n"),
     "bom and no header": "\ufeff" + table(),
     "semicolons": "sep=;\n" + (HEADER + table()).replace(",", ";"),
@@ -87,6 +89,13 @@ def test_csv(tmp_path, content):
 @pytest.mark.parametrize("names", [("cat", "dog", "émeu"), ("7", "10", "1000000000")])
 def test_classes_are_the_labels_that_occur_in_natural_order(tmp_path, names):
     assert_is_the_dataset(written(tmp_path / "a.csv", table(names=names)), classes=names)
+
+
+def test_a_label_spelled_another_way_is_no_new_class(tmp_path):
+    names = ("cat", "dog", "émeu")
+    assert_is_the_dataset(written(tmp_path / "a.csv", table(names=names).replace("é", "e\u0301", 1)), classes=names)
+    path = written(tmp_path / "a.csv", table(names=names).replace("dog", "Dog.", 1))
+    assert "line 11, has 'Dog.' for a label where other rows have 'dog'" in refusal(path)
 
 
 def test_a_csv_pair(tmp_path):

@@ -1,6 +1,7 @@
 """A dataset in CSV: a row for each image, with its label and its pixels."""
 
 import re
+import unicodedata
 from array import array
 from collections import Counter
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from portanet.data.labelled import Examples, LabelledImages, assemble
+from portanet.data.labelled import Examples, LabelledImages, assemble, natural_order
 from portanet.data.pixels import as_levels, as_squares, is_square
 from portanet.data.table import Row, Table, as_number, read_table
 from portanet.errors import FileFormatError
@@ -42,6 +43,8 @@ def _read_examples(path: Path) -> Examples:
         raise _UnlabelledError(f"{path} has {len(columns)} pixels in a row and no label; add the labels as column 1")
     label_column = next(iter(columns), 0) if named is None else named
     columns = [column for column in columns if column != label_column]
+    if named is not None:
+        columns = _numbered_pixels(columns, titles)
     size = _named_size([titles[column] for column in columns]) if titles else None
     if not size and not is_square(len(columns)):
         raise FileFormatError(
@@ -50,7 +53,7 @@ def _read_examples(path: Path) -> Examples:
         )
 
     lines, names, values = _read_rows(table, label_column, columns, path)
-    _require_no_stray_word(names, lines, path)
+    _require_no_slip(names, lines, path)
     if named is None and _looks_like_labels(values[:, -1].tolist()) and _looks_like_pixels(names):
         raise FileFormatError(
             f"{path} seems to have its labels in the last column; move them to the first, or head theirs `label`"
@@ -88,13 +91,23 @@ def _pixel(row: Row, column: int, path: Path) -> float:
 
 
 def _class_name(row: Row, column: int, path: Path) -> str:
-    name = " ".join(row.cells[column].split())
+    name = unicodedata.normalize("NFC", " ".join(row.cells[column].split()))
     number = as_number(name)
     if name.lower() in _MISSING or not (number is None or number.is_integer()):
         raise FileFormatError(
             f"{path}, line {row.line}, has {name[:40]!r} for a label; write a whole number or a name, or delete the row"
         )
     return name if number is None else str(int(number))
+
+
+def _numbered_pixels(columns: list[int], titles: list[str]) -> list[int]:
+    """If most titles differ only in their numbers, as `pixel7` does, those columns in that order. Else all."""
+    stems = {column: re.sub("[0-9]+", "0", titles[column]) for column in columns}
+    for usual, count in Counter(stems.values()).most_common(1):
+        if count > 0.75 * len(columns):
+            numbered = [column for column in columns if stems[column] == usual]
+            return sorted(numbered, key=lambda column: natural_order(titles[column]))
+    return columns
 
 
 def _named_size(titles: list[str]) -> tuple[int, int] | None:
@@ -105,15 +118,21 @@ def _named_size(titles: list[str]) -> tuple[int, int] | None:
     return None
 
 
-def _require_no_stray_word(names: list[str], lines: list[int], path: Path) -> None:
-    """A word that stands once among numbers is a slip or a row of totals, and would silently become a class."""
+def _require_no_slip(names: list[str], lines: list[int], path: Path) -> None:
+    """Refuse a label that would silently become a class: a lone word among numbers, or a lone respelling."""
     words = Counter(name for name in names if as_number(name) is None)
-    if words and words.total() < len(names) / 2 and max(words.values()) == 1:
-        word = next(iter(words))
-        raise FileFormatError(
-            f"{path}, line {lines[names.index(word)]}, has {word[:40]!r} for a label where other rows have numbers; "
-            "mend or delete the row"
-        )
+    are_strays = words.total() == len(words) < len(names) / 2
+    usual = {_bare(word): word for word, count in words.items() if count > 1}
+    for word, count in words.items():
+        if count == 1 and (are_strays or _bare(word) in usual):
+            raise FileFormatError(
+                f"{path}, line {lines[names.index(word)]}, has {word[:40]!r} for a label where other rows have "
+                f"{'numbers' if are_strays else repr(usual[_bare(word)])}; mend or delete the row"
+            )
+
+
+def _bare(word: str) -> str:
+    return "".join(filter(str.isalnum, unicodedata.normalize("NFKC", word).casefold())) or word
 
 
 def _looks_like_labels(values: list[Any]) -> bool:

@@ -16,8 +16,11 @@ _FEWEST_NUMBERED_COLUMNS = 16  # a shorter run of 0, 1, 2, ... may well be data
 
 
 class Row(NamedTuple):
+    """`cells` stops at the last that is filled, since a spreadsheet pads every row to the widest."""
+
     line: int
     cells: list[str]
+    padded_width: int = 0
 
 
 class Table(NamedTuple):
@@ -42,6 +45,8 @@ def read_table(path: Path) -> Table:
     width = Counter(len(row.cells) for row in sample).most_common(1)[0][0]
     # The header is the first row that fills most columns. What follows it is data, however little it looks the part.
     header, *unlikely = [*dropwhile(lambda row: sum(map(bool, row.cells)) <= width / 2, above)] or [Row(0, [])]
+    if width < len(header.cells) <= first.padded_width:  # the last columns are mostly empty
+        width = len(header.cells)
     if header.cells and len(header.cells) != width:
         raise FileFormatError(
             f"{path}, line {header.line}, names {len(header.cells)} columns but the rows below have {width}; "
@@ -69,10 +74,11 @@ def _rows(path: Path) -> Iterator[Row]:
                 raise csv.Error("a cell runs to the end of the file")
             if delimiter == " " and cells[:1] == ["#"]:  # as NumPy starts a header
                 del cells[0]
-            while cells and not cells[-1].strip():  # a spreadsheet pads every row to the widest
+            padded_width = len(cells)
+            while cells and not cells[-1].strip():
                 cells.pop()
             if cells:
-                yield Row(line, cells)
+                yield Row(line, cells, padded_width)
             line = reader.line_num + 1
     except csv.Error as error:
         raise FileFormatError(f"{path}, line {line}, is not CSV ({error}); look for a quote left open") from None
@@ -96,8 +102,8 @@ def _is_data(cells: list[str]) -> bool:
 
 
 def _of_width(row: Row, width: int, path: Path) -> Row:
-    if len(row.cells) != width:
+    if not len(row.cells) <= width <= row.padded_width:
         raise FileFormatError(
             f"{path}, line {row.line}, has {len(row.cells)} values where other rows have {width}; mend or delete it"
         )
-    return row
+    return Row(row.line, row.cells + [""] * (width - len(row.cells)))
