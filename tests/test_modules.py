@@ -125,6 +125,22 @@ def test_a_state_that_does_not_fit_loads_nothing(change, message):
     assert contents(model) == before
 
 
+def test_every_misfit_is_listed_at_once():
+    model = nn.Sequential(*[nn.Linear(2, 2) for _ in range(3)])
+    before = contents(model)
+    state = {"0.weight": pn.ones((2, 2)), "0.bias": pn.ones(3), "1.weight": np.ones(2), "1.bias": None, "a": 1, "b": 2}
+    with pytest.raises(pn.errors.ArgumentError) as caught:
+        model.load_state_dict(state)
+    assert (
+        "because 0.bias has shape (3,), not (2,); 1.weight has shape (2,), not (2, 2); "
+        "1.bias is a NoneType that does not convert to a tensor; 2.weight is missing; 2.bias is missing; "
+        "a is not in the model; b is not in the model."
+    ) in str(caught.value)
+    assert contents(model) == before
+    with pytest.raises(pn.errors.DTypeError, match=r"got a str; pass a dict, such as pn\.load"):
+        model.load_state_dict("model.safetensors")
+
+
 def test_lenient_loading_reports_the_difference():
     layer = nn.Linear(1, 1)
     keys = layer.load_state_dict({"bias": pn.ones(1), "extra": pn.ones(1)}, strict=False)

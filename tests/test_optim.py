@@ -201,7 +201,7 @@ def stepped(opt):
     ("saved", "message"),
     [
         (lambda: stepped(optim.Adam([parameter(), parameter()])), r"groups of \[2\] parameters and this one of \[1\]"),
-        (lambda: stepped(optim.Adam([parameter(shape=(3,))])), r"exp_avg has shape \(3,\)"),
+        (lambda: stepped(optim.Adam([parameter(shape=(3,))])), r"exp_avg has shape \(3,\).*exp_avg_sq has shape"),
         (lambda: stepped(optim.SGD([parameter()])), "no betas, eps, so it was not Adam"),
         (lambda: nn.Linear(1, 1).state_dict(), "not an optimizer's state_dict"),
     ],

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from portanet.core import lost_writes
 from portanet.core.tensor import Tensor
 from portanet.core.values import share
-from portanet.errors import ArgumentError
+from portanet.errors import ArgumentError, DTypeError
 from portanet.nn.tree import Tree
 from portanet.ops.creation import asarray
 from portanet.ops.primitives import arranged, order_of
@@ -35,20 +35,23 @@ class Stateful(Tree):
 
         Unless `strict` is false, every name must be on both sides.
         """
+        if not isinstance(state_dict, Mapping):
+            raise DTypeError(f"load_state_dict: got a {type(state_dict).__name__}; pass a dict, such as pn.load(path)")
         own = self._state()
         keys = IncompatibleKeys(
             [key for key in own if key not in state_dict], [key for key in state_dict if key not in own]
         )
-        given = {
-            name: asarray(state_dict[name], dtype=tensor.dtype, device=tensor.device).detach()
-            for name, tensor in own.items()
-            if name in state_dict
-        }
-        problems = [
-            f"{name} has shape {value.shape}, not {own[name].shape}"
-            for name, value in given.items()
-            if value.shape != own[name].shape
-        ]
+        given, problems = {}, []
+        for name, tensor in own.items():
+            if name not in state_dict:
+                continue
+            try:
+                given[name] = asarray(state_dict[name], dtype=tensor.dtype, device=tensor.device).detach()
+            except (TypeError, ValueError):
+                problems.append(f"{name} is a {type(state_dict[name]).__name__} that does not convert to a tensor")
+                continue
+            if given[name].shape != tensor.shape:
+                problems.append(f"{name} has shape {given[name].shape}, not {tensor.shape}")
         if strict:
             problems += [f"{name} is missing" for name in keys.missing_keys]
             problems += [f"{name} is not in the model" for name in keys.unexpected_keys]

@@ -127,6 +127,16 @@ class Optimizer(Watched):
             for number, param in zip(numbers, self._parameters(), strict=True)
             if number in state_dict["state"]
         }
+        if misshapen := [
+            f"parameter {number}'s {name} has shape {value.shape}, not {param.shape}"
+            for number, param in zip(numbers, self._parameters(), strict=True)
+            for name, value in state.get(param, {}).items()
+            if isinstance(value, Tensor) and value.shape not in ((), param.shape)
+        ]:
+            raise ArgumentError(
+                f"load_state_dict: nothing was loaded, because {'; '.join(misshapen)}. "
+                "Build the optimizer over the same parameters, in the same order"
+            )
         for group, saved in zip(self.param_groups, saved_groups, strict=True):
             group.update(saved)
         self.state = defaultdict(dict, state)
@@ -156,10 +166,4 @@ def _restored(name: str, value: Any, param: Tensor) -> Any:
     if not hasattr(value, "__array__") and name != "step":
         return value
     tensor = asarray(value, dtype=state_dtype(name, param), device=param.device).detach()
-    tensor = arranged(tensor, order_of(param)) if tensor.shape == param.shape else tensor
-    if tensor.shape not in ((), param.shape):
-        raise ArgumentError(
-            f"load_state_dict: the saved {name} has shape {tensor.shape} and its parameter {param.shape}; "
-            "build the optimizer over the same parameters, in the same order"
-        )
-    return tensor
+    return arranged(tensor, order_of(param)) if tensor.shape == param.shape else tensor
