@@ -16,6 +16,8 @@ from numpy.testing import assert_array_equal
 import portanet as pn
 from portanet import dtypes, nn
 from portanet.errors import FileFormatError
+from portanet.files import saving
+from portanet.models import classifier_file
 
 pytestmark = pytest.mark.usefixtures("cpu")
 
@@ -85,6 +87,12 @@ def test_loaded_values_outlive_the_file(path):
     assert [each.sum().item() for each in loaded] == [2000, 2001]
 
 
+def test_every_format_version_has_a_file_kept():
+    kept = {path.stem for path in (Path(__file__).parent / "fixtures").iterdir()}
+    assert kept >= {f"format-{version + 1}" for version in range(saving.FORMAT_VERSION)}
+    assert kept >= {f"classifier-v{version + 1}" for version in range(classifier_file.VERSION)}
+
+
 def test_a_file_of_format_1_still_opens():
     loaded = pn.load(Path(__file__).parent / "fixtures" / "format-1.safetensors")
     assert described(loaded) == described(
@@ -152,7 +160,7 @@ def test_every_truncation_is_noticed(path):
     whole = path.read_bytes()
     for length in range(len(whole)):
         path.write_bytes(whole[:length])
-        with pytest.raises(FileFormatError, match=path.name):
+        with pytest.raises(FileFormatError, match=f"{path.name} is truncated"):
             pn.load(path)
 
 
@@ -169,6 +177,22 @@ def test_no_flipped_bit_gives_other_contents(path):
         except FileFormatError:
             continue
         assert described(loaded) == described(saved), whole[position - 10 : position + 10]
+
+
+def test_a_changed_value_or_an_added_tensor_fails_the_checksum(path):
+    pn.save({"x": pn.ones(1)}, path)
+    with safetensors.safe_open(path, "numpy") as file:
+        metadata, x = file.metadata(), file.get_tensor("x")
+    for tensors in ({"x": x + 1}, {"x": x, "y": x}):
+        safetensors.numpy.save_file(tensors, path, metadata)
+        with pytest.raises(FileFormatError, match="do not match its checksum"):
+            pn.load(path)
+
+
+def test_a_git_lfs_pointer(path):
+    path.write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n")
+    with pytest.raises(FileFormatError, match="git lfs pull"):
+        pn.load(path)
 
 
 def test_a_newer_format_asks_for_an_upgrade(path):

@@ -1,35 +1,76 @@
 """Replaces a file all at once."""
 
 import errno
+import glob
 import os
 import secrets
+import shutil
 import stat
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a draft to write, which then becomes `path`. Whatever goes wrong, `path` is the old file or the new one."""
-    path = path.resolve()  # write through a link, not over it
-    if path.exists() and not path.is_file():  # a device or a pipe would be replaced, not written to
+    path = Path(os.path.realpath(path))  # write through a link, not over it
+    if os.path.lexists(path) and not path.is_file():  # a device or a pipe would be replaced, not written to
         raise OSError(errno.EINVAL, "it is not a regular file; give a file's name")
-    draft = path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.part")
-    try:
-        draft.touch(exist_ok=False)
+    with _workspace(path) as folder:
+        draft = folder / "draft"
+        draft.touch()
         mode = stat.S_IMODE((path if path.exists() else draft).stat().st_mode)
         yield draft
         with draft.open("r+b") as file:
+            draft.chmod(mode)  # the writer may have put a private file in the draft's place
             os.fsync(file.fileno())
-        draft.chmod(mode)  # the writer may have put a private file in the draft's place
         draft.replace(path)
+    with suppress(OSError), _opened(path.parent) as parent:  # not every system can open a folder
+        os.fsync(parent)
+
+
+@contextmanager
+def _workspace(path: Path) -> Iterator[Path]:
+    """A folder beside `path`, which also catches the writer's own temporary files.
+
+    It is locked while in use. So one that is not was left by a killed process, and is deleted before it fills the disk.
+    """
+    prefix = f".{path.name[:50]}."
+    for other in path.parent.glob(f"{glob.escape(prefix)}{'[0-9a-f]' * 8}.part"):
+        with suppress(OSError), _locked(other):
+            shutil.rmtree(other)
+    while True:
+        folder = path.with_name(f"{prefix}{secrets.token_hex(4)}.part")
+        folder.mkdir()
+        with ExitStack() as stack:
+            stack.callback(shutil.rmtree, folder, ignore_errors=True)
+            try:
+                stack.enter_context(_locked(folder))
+            except BlockingIOError:  # another save found it before the lock, and is deleting it
+                continue
+            except OSError:  # where nothing can be locked, nothing is deleted either
+                pass
+            if folder.exists():
+                yield folder
+                return
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    with _opened(folder) as descriptor:  # which Windows refuses
+        if sys.platform != "win32":
+            import fcntl
+
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield
+
+
+@contextmanager
+def _opened(folder: Path) -> Iterator[int]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        yield descriptor
     finally:
-        with suppress(OSError):
-            draft.unlink()
-    with suppress(OSError):  # not every system can open a folder
-        folder = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+        os.close(descriptor)

@@ -3,6 +3,7 @@
 import json
 import os
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from portanet.core.placement import DeviceLike, as_device
+from portanet.core.tensor import Tensor
 from portanet.core.trace import forbid
 from portanet.core.transfer import upload
 from portanet.errors import DTypeError, FileAccessError, FileFormatError, MissingFileError, PortanetError
@@ -45,40 +47,59 @@ def save(obj: object, path: str | os.PathLike[str]) -> None:
 def load(path: str | os.PathLike[str], device: DeviceLike | None = None) -> Any:
     """What `save` wrote, or any other safetensors file as a dict, with its tensors on `device`. No code is run."""
     path = _as_path("load(path)", path)
-    start = _first_bytes(path)
+    start, size = _start_and_size(path)
     where = as_device(device)
-    checksums: dict[str, int] = {}
     try:
         with safetensors.safe_open(path, "numpy") as file:
-
-            def read(name: str) -> NDArray[Any]:
-                array: NDArray[Any] = file.get_tensor(name)
-                checksums[name] = _checksum(name, array)
-                return array
-
-            metadata = file.metadata() or {}
-            if metadata.keys().isdisjoint({_VERSION, _OUTLINE, _CHECKSUM}):
-                return {name: upload(file.get_tensor(name), where) for name in file.offset_keys()}
-            if int(metadata[_VERSION]) > FORMAT_VERSION:
-                raise FileFormatError(
-                    f"load: {path} has format version {metadata[_VERSION]}, and this portanet reads up to "
-                    f"{FORMAT_VERSION}; upgrade portanet"
-                )
-            obj = put_together(json.loads(metadata[_OUTLINE]), read, lambda array: upload(array, where))
-            if _total(metadata[_OUTLINE], checksums) != metadata[_CHECKSUM]:
-                raise ValueError("its contents do not match its checksum")
-            return obj
+            return _read(file, path, lambda array: upload(array, where))
     except PortanetError:
         raise
+    except OSError as error:
+        raise FileAccessError(f"load: cannot read {path}: {error.strerror or error}") from None
     except (safetensors.SafetensorError, AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
-        if start.startswith((b"PK\x03\x04", b"\x80")) and start[8:9] != b"{":
-            raise FileFormatError(
-                f"load: {path} is a pickle or a zip archive, as torch.save writes, and loading it could run code; "
-                "save it again as safetensors"
-            ) from None
+        raise FileFormatError(f"load: {path} {_explain(start, size, error)}") from None
+
+
+def _read(file: Any, path: Path, to_tensor: Callable[[NDArray[Any]], Tensor]) -> Any:
+    metadata = file.metadata() or {}
+    if metadata.keys().isdisjoint({_VERSION, _OUTLINE, _CHECKSUM}):
+        return {name: to_tensor(file.get_tensor(name)) for name in file.offset_keys()}
+    if (version := int(metadata[_VERSION])) > FORMAT_VERSION:
         raise FileFormatError(
-            f"load: {path} is damaged, or is not a safetensors file of portanet's dtypes ({error}); use another copy"
-        ) from None
+            f"load: {path} has format version {version}, and this portanet reads up to {FORMAT_VERSION}; "
+            "upgrade portanet"
+        )
+    if version < 1:
+        raise ValueError(f"there is no format version {version}")
+    checksums: dict[str, int] = {}
+
+    def read(name: str) -> NDArray[Any]:
+        if name in checksums:  # a small file could otherwise fill any amount of memory
+            raise ValueError(f"its outline names {name} twice")
+        array: NDArray[Any] = file.get_tensor(name)
+        checksums[name] = _checksum(name, array)
+        return array
+
+    obj = put_together(json.loads(metadata[_OUTLINE]), read, to_tensor)
+    if checksums.keys() != set(file.keys()) or _total(metadata[_OUTLINE], checksums) != metadata[_CHECKSUM]:
+        raise ValueError("its contents do not match its checksum")
+    return obj
+
+
+def _explain(start: bytes, size: int, error: Exception) -> str:
+    """Why a file did not load, and the remedy. A safetensors file starts with its header's length and a brace."""
+    is_safetensors = start[8:9] == b"{"
+    if start.startswith((b"PK\x03\x04", b"\x80")) and len(start) > 8 and not is_safetensors:
+        return (
+            "is a pickle or a zip archive, as torch.save writes, and loading it could run code; "
+            "save it again as safetensors"
+        )
+    if start.startswith(b"version http"):
+        return "is a Git LFS pointer, not the file itself; run `git lfs pull`"
+    ends_in_header = size <= 8 or (is_safetensors and 8 + int.from_bytes(start[:8], "little") > size)
+    if ends_in_header or "not fully covered" in str(error):
+        return f"is truncated, or has grown: its {size:,} bytes are not what its header claims; use another copy"
+    return f"is damaged, or is not a safetensors file of portanet's dtypes ({error}); use another copy"
 
 
 def _as_path(call: str, path: object) -> Path:
@@ -87,10 +108,10 @@ def _as_path(call: str, path: object) -> Path:
     return Path(path)
 
 
-def _first_bytes(path: Path) -> bytes:
+def _start_and_size(path: Path) -> tuple[bytes, int]:
     try:
         with path.open("rb") as file:
-            return file.read(9)
+            return file.read(16), os.fstat(file.fileno()).st_size
     except FileNotFoundError:
         raise MissingFileError(f"load: there is no file {path}; check the path") from None
     except OSError as error:
