@@ -163,6 +163,22 @@ def test_later_writes_do_not_reach_the_backward_pass(cpu, way):
     assert_array_equal(weight.grad, [0] + [16] * 2047)
 
 
+def test_a_value_that_is_made_again_may_lie_otherwise_in_memory(cpu, run):
+    def written(x):
+        total = pn.broadcast_to(pn.ones(3), (2, 3))
+        total += x.T.detach().reshape(-1).reshape(3, 2).T
+        return x.reshape(-1) @ total.reshape(-1)
+
+    def from_zeros(x):
+        return nn.checkpoint(lambda zeros: ((zeros + x.T).T.reshape(-1) ** 2).sum(), pn.zeros((3, 2)))
+
+    values = np.arange(6, dtype=np.float32).reshape(2, 3)
+    for function, expected in (lambda x: nn.checkpoint(written, x), values + 1), (from_zeros, 2 * values):
+        x = pn.asarray(values, requires_grad=True)
+        run(function)(x).backward()
+        assert_array_equal(x.grad, expected)
+
+
 def test_the_function_runs_once(cpu):
     calls, table = [], pn.asarray([[1.0], [2.0]], requires_grad=True)
     nn.checkpoint(lambda: calls.append(1) or F.embedding(pn.asarray([1, 1]), table) ** 2).sum().backward()

@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import update_wrapper
 from typing import Any, NamedTuple, cast
 
-from portanet.compiler.nodes import Node, arranged
+from portanet.compiler.nodes import Node, arranged, copy
 from portanet.core.program import Program
 from portanet.core.scope import scope
 from portanet.core.tape import Entry, Origin, Saved
@@ -173,13 +173,24 @@ class Primitive(Op):
 
 
 class View(Op):
-    """An op whose body maps its operand's layout to another. It launches nothing."""
+    """An op whose body maps its operand's layout to another. It launches nothing.
 
-    def __init__(self, body: Callable[..., Layout]) -> None:
+    If the body gives None, it is asked again of a row-major copy. That is decided here and not by the caller, since a
+    checkpoint repeats the op on a value that may lie otherwise.
+    """
+
+    def __init__(self, body: Callable[..., Layout | None]) -> None:
         super().__init__(body)
 
     def _apply(self, values: Sequence[Value], params: dict[str, Hashable], overwrite: int) -> Sequence[Value]:
-        return [values[0].view(self._body(values[0].layout, **params))]
+        (value,) = values
+        if (layout := self._body(value.layout, **params)) is None:
+            (value,) = _row_major._apply(values, {}, 0)
+            layout = self._body(value.layout, **params)
+        return [value.view(layout)]
+
+
+_row_major = Primitive(copy)
 
 
 def _as_replacements(trace: Trace, results: Sequence[Value], targets: Sequence[Value]) -> Sequence[Value]:

@@ -48,10 +48,8 @@ def rounded(x: Tensor) -> Tensor:
 
 
 @View
-def _reshape(layout: Layout, *, shape: Shape) -> Layout:
-    reshaped = layout.reshape(shape)
-    assert reshaped is not None
-    return reshaped
+def _reshape(layout: Layout, *, shape: Shape) -> Layout | None:
+    return layout.reshape(shape)
 
 
 _reshape.derivatives(x=lambda grad, like: reshape(grad, like.layout.shape))
@@ -59,7 +57,7 @@ _reshape.derivatives(x=lambda grad, like: reshape(grad, like.layout.shape))
 
 def reshape(x: Tensor, shape: Shape) -> Tensor:
     """A new tensor, which copies only if no strides can describe it."""
-    return _reshape(x if x._live()._value.layout.reshape(shape) else copy(x), shape=shape)
+    return _reshape(x, shape=shape)
 
 
 @View
