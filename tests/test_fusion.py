@@ -75,6 +75,15 @@ def test_a_mean_cross_entropy_is_its_rows_and_their_mean(opencl):
     assert launches(F.cross_entropy, *normal((64, 10)), np.arange(64) % 10) == 2
 
 
+@long
+def test_a_row_with_many_costly_values_fits_a_threads_stack(opencl):
+    def mixture(x):
+        density = sum(pn.exp(x * (rate / 200)) for rate in range(1, 151))
+        return density / density.mean(-1, keepdims=True)
+
+    assert launches(mixture, *normal((16, 8192))) == 1
+
+
 def test_cross_entropy_takes_few_kernels_without_row_kernels_too(cpu):
     (logits,), target = normal((64, 10)), np.arange(64) % 10
     assert launches(F.cross_entropy, logits, target) == 5

@@ -196,9 +196,10 @@ class Rows:
             passes.append(Pass(1, combining(self._sweeps), end_row, can_vectorize(ending.program)))
         return passes, layout.size * self.dtype.itemsize
 
-    def remembering(self) -> Pass:
-        """The one pass over whole rows, for a schedule with room to keep a row's costly values between sweeps."""
-        return replace(self.passes(1)[0][0], sweeps=self._cut(_COSTLY))
+    def remembering(self, room: int) -> Pass:
+        """The one pass over whole rows. It keeps its costly values between sweeps, if they are no more than `room`."""
+        (whole,), sweeps = self.passes(1)[0], self._cut(_COSTLY)
+        return replace(whole, sweeps=sweeps) if sum(len(sweep.keeps) for sweep in sweeps) <= room else whole
 
     def _cut(self, worth_keeping: Collection[str] = ()) -> list[Sweep]:
         """Every store along the rows is in the last sweep, so that it may overwrite what the others read."""

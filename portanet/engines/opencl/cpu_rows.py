@@ -11,6 +11,7 @@ from portanet.engines.scalar import Operand
 MOST_ROWS_IN_A_BLOCK = 1024
 LONGEST_RUNNING_SUM = 1024  # a longer one loses too many digits
 LONGEST_KEPT_ROW = 16384
+MOST_KEPT_VALUES = 4  # each takes a row of the thread's stack, whose overflow is a crash
 _PREFETCHED_STREAMS = 16
 
 

@@ -17,6 +17,7 @@ from portanet.engines.opencl.cpu_matmul import Blocking, CpuTiles
 from portanet.engines.opencl.cpu_rows import (
     LONGEST_KEPT_ROW,
     LONGEST_RUNNING_SUM,
+    MOST_KEPT_VALUES,
     MOST_ROWS_IN_A_BLOCK,
     RowLoops,
     lanes_share_a_row,
@@ -91,7 +92,7 @@ class CpuSchedule(Schedule):
         if lanes_share_a_row(rows, self._lanes):
             block_rows = _ELEMENTS_IN_L1 // min(span, rows.length)
             if rows.length <= min(span, LONGEST_KEPT_ROW) and rows.reduced[-1] == rows.length >= _SHORTEST_KEPT_ROW:
-                work = rows.remembering()
+                work = rows.remembering(MOST_KEPT_VALUES)
                 block_rows = 1 if any(sweep.keeps for sweep in work.sweeps) else block_rows
             if self._is_huge(rows.kept + rows.reduced):  # with several sweeps, the next block comes in during this one
                 ahead = min(block_rows * rows.length, _ELEMENTS_IN_L2 // 4) if len(work.sweeps) > 1 else 0
