@@ -1,5 +1,7 @@
 import codecs
 import gzip
+import os
+from pathlib import Path
 
 import pytest
 
@@ -47,6 +49,21 @@ def test_short_texts(tmp_path, text, encoding):
 def test_what_is_not_text_is_refused_by_its_line(tmp_path, content, message):
     with pytest.raises(FileFormatError, match=message):
         read(tmp_path, content)
+
+
+@pytest.mark.skipif(not Path("/dev/fd").is_dir(), reason="needs a name for a pipe")
+def test_a_gzipped_pipe_is_read_up_to_the_limit(monkeypatch):
+    def through_a_pipe(text):
+        out, into = os.pipe()
+        with os.fdopen(out), os.fdopen(into, "wb") as writer:
+            writer.write(gzip.compress(text.encode()))
+            writer.close()
+            return read_text(f"/dev/fd/{out}")
+
+    monkeypatch.setattr("portanet.data.opening._ALWAYS_INFLATED", 2**20)
+    assert through_a_pipe(TEXT) == TEXT
+    with pytest.raises(FileFormatError, match="inflates to over 1 MiB"):
+        through_a_pipe("a" * 2**21)
 
 
 def test_bad_paths(tmp_path):

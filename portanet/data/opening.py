@@ -57,11 +57,16 @@ def open_unpacked(path: Path) -> Iterator[BufferedIOBase]:
 def read_unpacked(path: Path) -> bytes:
     """A file's whole content. A gzip file does not state its true size, so it is measured before any is kept."""
     with open_unpacked(path) as stream:
-        if isinstance(stream, gzip.GzipFile) and path.is_file():  # a pipe can be read only once
+        if not isinstance(stream, gzip.GzipFile):
+            return stream.read()
+        if path.is_file():
             while stream.read(_CHUNK_BYTES):
                 require_inflatable(path, stream.tell())
             stream.seek(0)
-        return stream.read()
+            return stream.read()
+        content = read_at_most(stream, _ALWAYS_INFLATED + 1)  # a pipe can be read only once
+        require_inflatable(path, len(content))
+        return bytes(content)
 
 
 def read_at_most(stream: IO[bytes] | BufferedIOBase, limit: int) -> bytearray:
