@@ -65,7 +65,7 @@ def test_train_on_the_sample_then_predict(engine, capsys):
     out, err = capsys.readouterr()
     result = json.loads(out)
     device_name = pn.asarray(0).device.info.name
-    assert result.keys() == {"engine", "device", "train_examples", "loss", "accuracy", "seconds", "out"}
+    assert result.keys() == {"engine", "device", "ranks", "train_examples", "loss", "accuracy", "seconds", "out"}
     assert (result["engine"], result["device"]) == (engine.partition(":")[0], device_name)
     assert result["train_examples"] == 4000
     assert result["accuracy"] > 0.92

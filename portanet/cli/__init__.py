@@ -14,6 +14,8 @@ from portanet.cli.predict import predict
 from portanet.cli.train import train
 from portanet.cli.train_images import images
 from portanet.cli.tune import tune
+from portanet.distributed.job import leave
+from portanet.distributed.link import RankLeftError
 
 __all__ = ["main"]
 
@@ -36,10 +38,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
         return MISTAKE
+    except RankLeftError:  # that rank says why
+        return MISTAKE
     except (click.ClickException, pn.PortanetError) as error:
-        report(error)
+        if (rank := leave()) is not None:
+            report(error, f"on rank {rank}, " if rank else "")
         return MISTAKE
     except click.Abort:
-        click.echo("portanet: interrupted", err=True)
+        if leave() is not None:
+            click.echo("portanet: interrupted", err=True)
         return INTERRUPTED
     return status or 0

@@ -6,11 +6,11 @@ MISTAKE = 2
 INTERRUPTED = 130  # as shells report Ctrl-C
 
 
-def report(error: Exception) -> None:
+def report(error: Exception, where: str = "") -> None:
     message = error.format_message() if isinstance(error, click.ClickException) else str(error)
     if isinstance(error, click.UsageError) and error.ctx:
         message += f" See `{error.ctx.command_path} --help`."
-    click.echo(f"portanet: error: {one_line(message)}", err=True)
+    click.echo(f"portanet: error: {where}{one_line(message)}", err=True)
 
 
 def one_line(text: str) -> str:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def progress_bar(label: str, total: int) -> Iterator[Callable[[int, float | None], None]]:
+def progress_bar(label: str, total: int, *, hidden: bool = False) -> Iterator[Callable[[int, float | None], None]]:
     """Show a bar if standard error is a terminal, and yield a function that takes the count so far and the loss."""
     from rich.console import Console
     from rich.progress import Progress, TextColumn
@@ -15,7 +15,7 @@ def progress_bar(label: str, total: int) -> Iterator[Callable[[int, float | None
         *Progress.get_default_columns(),
         TextColumn("{task.fields[note]}"),
         console=console,
-        disable=not console.is_terminal,
+        disable=hidden or not console.is_terminal,
         transient=True,
         redirect_stdout=False,
         refresh_per_second=4,  # drawing takes the interpreter away from the thread that feeds the device

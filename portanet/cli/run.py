@@ -57,7 +57,7 @@ def run_options(command: F) -> F:
 
 @dataclass
 class Run:
-    """A command enters `started`, builds a trainer, and hands it to `train`."""
+    """A command enters `started`, builds a trainer, and hands it to `train`. Only rank 0 prints and saves."""
 
     seed: int
     precision: str
@@ -67,6 +67,7 @@ class Run:
     save_every: float
     plot: Path | None
     as_json: bool
+    job: pn.distributed.Job = field(default_factory=pn.distributed.init)
     _command: str = field(default_factory=lambda: str(click.get_current_context().command.name))
     _settings: checkpoints.Settings = field(default_factory=dict)
     _saved_step: int | None = None
@@ -75,7 +76,9 @@ class Run:
     @contextmanager
     def started(self) -> Iterator[None]:
         """Find what mistakes can be found before any work, then choose the engine and seed the random streams."""
-        self._check_files()
+        if self.job.rank == 0:
+            self._check_files()
+        self.job.gather(None)  # the others wait for its verdict
         with running_on(self.engine) as device:
             if self.precision == "f64" and not device.info.float64:
                 raise click.ClickException(f"{device}, {title(device.info)}, has no float64; use --precision f32")
@@ -92,8 +95,10 @@ class Run:
         if self.resume and self.out and self.out.exists():
             checkpoints.resume(trainer, self._settings, self.out)
             self._saved_step = trainer.step
+        self._require_same_start(trainer)
         device = default_device()
-        self._say(f"Device: {device}, {title(device.info)}")
+        for rank, each in enumerate(self.job.gather(f"{device}, {title(device.info)}")):
+            self._say(f"Device: {each}" + (f", for rank {rank}" if self.job.size > 1 else ""))
         self._say(f"Data:   {data}")
         self._say(f"Model:  {model}, {_parameters(trainer)}, {self.precision}")
         if self.resume:
@@ -110,12 +115,13 @@ class Run:
         seconds = perf_counter() - started
         assert self.out
         self._say(f"Saved the model as {click.format_filename(self.out)}")
-        if self.plot:
+        if self.plot and self.job.rank == 0:
             save_plot(trainer, f"{model}, {self.precision}", self.plot)
             self._say(f"Saved the plot as {click.format_filename(self.plot)}")
         return {
             "engine": str(device).partition(":")[0],
             "device": device.info.name,
+            "ranks": self.job.size,
             "train_examples": trainer.loader.examples,
             "loss": trainer.round_loss(),
             "accuracy": trainer.scores[-1].accuracy,
@@ -140,8 +146,17 @@ class Run:
                 f"{self.out} holds a run that stopped at {place}; add --resume to go on, or delete it to start again"
             )
 
+    def _require_same_start(self, trainer: Trainer) -> None:
+        """Each rank read the files for itself, and on another host they may be others."""
+        first, *others = self.job.gather({**self._settings, "the checkpoint": (trainer.step, self.out is None)})
+        for rank, own in enumerate(others, 1):
+            if names := [name for name in first | own if first.get(name) != own.get(name)]:
+                raise click.ClickException(
+                    f"ranks 0 and {rank} differ in {' and '.join(names)}; give every host the same command and files"
+                )
+
     def _train_rounds(self, trainer: Trainer) -> None:
-        with stop_requests(enabled=self.out is not None) as signals:
+        with stop_requests(enabled=self.out is not None or self.job.size > 1) as signals:
             if not trainer.counts_epochs and not trainer.scores:
                 self._say(f"{_label(trainer, 0)}  validation loss {trainer.score().loss:.4f}")
             while trainer.step < trainer.steps:
@@ -156,7 +171,7 @@ class Run:
     def _train_round(self, trainer: Trainer, signals: list[int]) -> None:
         start, end, started = trainer.step - trainer.step % trainer.round_length, trainer.round_end(), perf_counter()
         label = _label(trainer, end)
-        with progress_bar(label, end - start) as show:
+        with progress_bar(label, end - start, hidden=self.job.rank != 0) as show:
 
             def between_steps() -> None:
                 show(trainer.step - start, trainer.stretches[-1].loss if trainer.stretches else None)
@@ -171,23 +186,27 @@ class Run:
 
     def _pause(self, trainer: Trainer, signals: list[int], *, is_scored: bool) -> None:
         """Between two steps: save a checkpoint if one is due, and stop if a signal asked for that."""
-        stop, is_due = signals[0] if signals else 0, perf_counter() - self._saved_at >= self.save_every
+        own = signals[0] if signals else 0, perf_counter() - self._saved_at >= self.save_every
+        stop, is_due = map(max, zip(*self.job.gather(own), strict=True))  # a signal may reach one rank only
         if self.out and (stop or is_due or is_scored):
             if not is_scored:
                 trainer.require_sound()
             self._save(trainer)
         if stop:
             place = f"step {trainer.step:,} of {trainer.steps:,}"
-            self._say(f"portanet: stopped at {place} and saved {self.out}; add --resume to go on", err=True)
+            outcome = f" and saved {self.out}; add --resume to go on" if self.out else ""
+            self._say(f"portanet: stopped at {place}{outcome}", err=True)
             raise click.exceptions.Exit(128 + stop)  # as shells report a signal
 
     def _save(self, trainer: Trainer) -> None:
         assert self.out
-        checkpoints.save(trainer, self._settings, self.out)
+        if self.job.rank == 0:
+            checkpoints.save(trainer, self._settings, self.out)
         self._saved_step, self._saved_at = trainer.step, perf_counter()
 
     def _say(self, line: str, *, err: bool | None = None) -> None:
-        click.echo(line, err=self.as_json if err is None else err)
+        if self.job.rank == 0:
+            click.echo(line, err=self.as_json if err is None else err)
 
 
 def _label(trainer: Trainer, step: int) -> str:

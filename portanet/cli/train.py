@@ -17,7 +17,8 @@ from portanet.training.images import ImageTrainer
 
 @click.group()
 def train() -> None:
-    """Train a model and save it."""
+    """Train a model and save it. Under mpiexec, the ranks share each batch."""
+    pn.distributed.init()
 
 
 @train.command(context_settings={"show_default": True})
@@ -36,7 +37,7 @@ def mnist(
         raise click.UsageError("Give --data or --download, not both.")
     run = Run(**options)
     with run.started():
-        if download:
+        if download and run.job.rank == 0:
             click.echo("Downloading MNIST (11 MB), unless it is in the cache already", err=True)
         data = load_mnist(folder, download=download)
         with pn.use_precision(run.precision):

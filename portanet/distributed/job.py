@@ -145,6 +145,13 @@ def init(*, threads: int | None = None, timeout: float = 1800) -> Job:
     return job
 
 
+def leave() -> int | None:
+    """Leave after an error. Returns this rank if it is the one to report that, since all may have met the same."""
+    if _job is None or _job._link is None:
+        return 0
+    return _job.rank if _job._link.leave() else None
+
+
 def _joined(link: Link, *, shares_cores: bool) -> Job:
     host, mine = socket.gethostname(), cores.allowed_cores()
     link.meet("init")

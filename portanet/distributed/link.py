@@ -9,6 +9,7 @@ import os
 import sys
 import time
 import zlib
+from contextlib import suppress
 from typing import Any, NoReturn
 
 import numpy as np
@@ -62,7 +63,7 @@ class Link:
         self._unfinished: Any = None  # a request whose wait was cut short. It keeps its buffers alive.
         self._scratch = np.empty(0, np.uint8)
         self._abort_on_uncaught_errors()
-        atexit.register(self.leave)
+        atexit.register(self._at_exit)
 
     def meet(self, call: str, about: object = None, number: float = 0, flag: bool = False) -> NDArray[Any]:
         """Wait until all ranks have come for the same `call`, `about` the same. Returns each `number` and `flag`."""
@@ -110,16 +111,16 @@ class Link:
 
     def leave(self) -> bool:
         """Tell the others, at their next call, that this rank is going. Returns whether it is the first to go."""
-        if self._unfinished is not None:
-            self._abort()
-        if self._is_closed or self._mpi.Is_finalized():
+        if self._is_closed or self._unfinished is not None or self._mpi.Is_finalized():
             return True
         self._is_closed = True
-        try:
-            notes = self._swap_notes(_LEAVING, 0, 0, False)
-        except KeyboardInterrupt:
+        return list(self._swap_notes(_LEAVING, 0, 0, False)["call"]).index(_LEAVING.encode()) == self.rank
+
+    def _at_exit(self) -> None:
+        with suppress(KeyboardInterrupt):
+            self.leave()
+        if self._unfinished is not None:  # MPI would wait for it as it shuts down
             self._abort()
-        return list(notes["call"]).index(_LEAVING.encode()) == self.rank
 
     def _swap_notes(self, call: str, fingerprint: int, number: float, flag: bool) -> NDArray[Any]:
         mine, notes = np.array([(call, fingerprint, number, flag)], _NOTE), np.empty(self.size, _NOTE)

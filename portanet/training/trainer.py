@@ -44,7 +44,7 @@ class Trainer(ABC):
         accumulate: Take each batch in this many parts, and add up their gradients.
         clip: The largest norm that the gradients may have.
 
-    A model that computes in `float16` has its loss scaled.
+    A model that computes in `float16` has its loss scaled. Under mpiexec, the ranks share every batch.
     """
 
     counts_epochs: ClassVar[bool]
@@ -66,7 +66,17 @@ class Trainer(ABC):
     ) -> None:
         self.model, self.optimizer, self.schedule = model, schedule.optimizer, schedule
         self.scaler = optim.GradScaler(enabled=pn.float16 in (model.precision.param, model.precision.compute))
-        self.loader = Loader(np.arange(examples), batch_size=batch_size, shuffle=True, drop_last=drop_last, seed=seed)
+        self.job = job = pn.distributed.init()
+        job.broadcast(model)
+        self.loader = Loader(
+            np.arange(examples),
+            batch_size=batch_size,
+            shuffle=True,
+            drop_last=drop_last,
+            seed=seed,
+            rank=job.rank,
+            ranks=job.size,
+        )
         self.steps, self.round_length, self._accumulate, self._clip = steps, round_length, accumulate, clip
         self.step = 0
         self.stretches: list[Stretch] = []
@@ -162,28 +172,33 @@ class Trainer(ABC):
 
     def _take_step(self) -> None:
         indices = next(self._batches)
-        whole = self.loader.whole_batch_size
+        if not (share := len(indices)):
+            indices = pn.asarray([0])  # it counts for nothing, but not every layer takes an empty batch
         *earlier, last = spans(len(indices), math.ceil(len(indices) / self._accumulate))
         for part in earlier:
-            self._unread_loss = self._compiled_learn(indices[part], whole, self._unread_loss, then_update=False)
-        self._unread_loss = self._compiled_learn(indices[last], whole, self._unread_loss, then_update=True)
-        self._unread_examples += whole
+            self._unread_loss = self._compiled_learn(indices[part], share, self._unread_loss, then_update=False)
+        self._unread_loss = self._compiled_learn(indices[last], share, self._unread_loss, then_update=True)
+        self._unread_examples += self.loader.whole_batch_size
         self.schedule.step()
         self.step += 1
 
-    def _learn(self, indices: pn.Tensor, whole: int, total: pn.Tensor, *, then_update: bool) -> pn.Tensor:
-        """Add the gradients of these examples, which are part of a batch of `whole`, and their losses to `total`."""
+    def _learn(self, indices: pn.Tensor, share: int, total: pn.Tensor, *, then_update: bool) -> pn.Tensor:
+        """Add the gradients of these examples, out of this rank's `share` of a batch, and their losses to `total`."""
         inputs, targets = self._examples(indices)
         loss = _cross_entropy(self.model(inputs), targets)
-        self.scaler.scale(loss * (len(indices) / whole)).backward()
+        self.scaler.scale(loss * (len(indices) / max(share, 1))).backward()
+        if share:  # times the number of ranks, so that the mean of their totals gains the sum of their losses
+            total = total + self.job.size * len(indices) * loss.detach().astype(total.dtype)
         if then_update:
+            self.job.average_gradients(self.model, examples=share)
+            total = self.job.mean(total)
             if self._clip is not None:
                 self.scaler.unscale_(self.optimizer)
                 nn.utils.clip_grad_norm_(self.model.parameters(), self._clip)
             self.scaler.step(self.optimizer)
             self.scaler.update()
             self.optimizer.zero_grad()
-        return total + len(indices) * loss.detach().astype(total.dtype)
+        return total
 
     def _read_loss(self) -> None:
         total = self._require_finite(float(self._unread_loss))
@@ -191,13 +206,17 @@ class Trainer(ABC):
         self._unread_loss, self._unread_examples = pn.asarray(0.0), 0
 
     def _score_on(self, batches: Iterator[tuple[pn.Tensor, pn.Tensor]]) -> Score:
+        self.job.broadcast(self.model.buffers())  # the running statistics that are saved are those of rank 0
+        shares = (map(self.job.shard, batch) for batch in batches)
         self.model.eval()
         with pn.no_grad():
-            tallies = [(*self._compiled_tally(inputs, targets), targets.size) for inputs, targets in batches]
+            queued = [(*self._compiled_tally(x, targets), targets.size) for x, targets in shares if targets.size]
         self.model.train()
+        own = [(float(loss), int(correct), size) for loss, correct, size in queued]
+        tallies = list(chain.from_iterable(self.job.gather(own)))
         size = sum(size for _, _, size in tallies)
-        loss = self._require_finite(sum(float(loss) * size for loss, _, size in tallies) / size)
-        return Score(self.step, loss, sum(int(correct) for _, correct, _ in tallies) / size)
+        loss = self._require_finite(sum(loss * size for loss, _, size in tallies) / size)
+        return Score(self.step, loss, sum(correct for _, correct, _ in tallies) / size)
 
     def _tally(self, inputs: pn.Tensor, targets: pn.Tensor) -> tuple[pn.Tensor, pn.Tensor]:
         logits = self.model(inputs)
