@@ -3,6 +3,7 @@
 import json
 import sys
 import tracemalloc
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -196,16 +197,24 @@ def test_a_name_is_fetched_through_the_hub_client(cpu, tmp_path, monkeypatch):
     from huggingface_hub import errors
 
     def download(name, file, revision):
-        if (name, revision) != ("someone/model", "v1"):
+        if name == "mirrored/model" and not (tmp_path / file).exists():
+            bare = OSError()
+            bare.response = SimpleNamespace(status_code=404)
+            raise errors.LocalEntryNotFoundError("not there") from bare
+        if name == "someone/other" or (name == "cached/model" and not (tmp_path / file).exists()):
             raise errors.LocalEntryNotFoundError("no connection\nand more")
-        if not (tmp_path / file).exists():
+        if revision != "v1" or not (tmp_path / file).exists():
             raise errors.EntryNotFoundError(file)
         return tmp_path / file
 
     model = tiny("gpt2", n_layer=1)
     publish(model, tmp_path)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    assert from_pretrained("someone/model", revision="v1").config == model.config
+    for name in ("someone/model", "mirrored/model", "cached/model"):  # none has a generation_config.json
+        assert from_pretrained(name, revision="v1").config == model.config
+    for name, error in [("mirrored/model", MissingFileError), ("cached/model", DownloadError)]:
+        with pytest.raises(error):
+            pn.models.load_tokenizer(name, revision="v1")
     with pytest.raises(DownloadError, match=r"someone/other is not a folder.*\(no connection\)"):
         from_pretrained("someone/other")
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)

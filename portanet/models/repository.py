@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+from http import HTTPStatus
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -28,6 +29,7 @@ class Repository:
 
     def __init__(self, name_or_folder: str | os.PathLike[str], revision: str | None = None) -> None:
         self.name, self._revision = os.fspath(name_or_folder), revision
+        self._trouble: Exception | None = None  # why the hub could not say whether it has a file
         self._is_local = os.path.isdir(self.name)  # noqa: PTH112  (Path.is_dir raises for a name that is too long)
         if self._is_local:
             return
@@ -48,8 +50,14 @@ class Repository:
 
     def file(self, file: str) -> Path:
         if (path := self.find(file)) is None:
-            raise MissingFileError(f"{self} has no {file}; give a whole model, as the Hugging Face hub holds them")
+            raise self.lacking(file, "check its name, and that it is a whole model as the Hugging Face hub holds them")
         return path
+
+    def lacking(self, what: str, remedy: str) -> PortanetError:
+        """The error for something that `find` did not find."""
+        return (
+            self._unavailable(self._trouble) if self._trouble else MissingFileError(f"{self} has no {what}; {remedy}")
+        )
 
     def text(self, file: str) -> str:
         path = self.file(file)
@@ -75,10 +83,10 @@ class Repository:
         try:
             return Path(hub.hf_hub_download(self.name, file, revision=self._revision))
         except errors.LocalEntryNotFoundError as error:
-            # Away from the hub, a model that is in the cache has just the files that were fetched with it.
-            if isinstance(hub.try_to_load_from_cache(self.name, "config.json", revision=self._revision), str):
-                return None
-            raise self._unavailable(error) from error
+            # The hub is out of reach, so the model is what the cache has of it; or a mirror said only "404".
+            status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+            self._trouble = None if status == HTTPStatus.NOT_FOUND else error
+            return None
         except errors.EntryNotFoundError:
             return None
         except Exception as error:  # the client lets its HTTP library's own errors through

@@ -11,7 +11,7 @@ import safetensors
 
 import portanet as pn
 from portanet import nn
-from portanet.errors import FileFormatError, MissingFileError, PortanetError
+from portanet.errors import FileFormatError, PortanetError
 from portanet.models.repository import Repository
 
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -79,9 +79,8 @@ def _files(repository: Repository) -> list[Path]:
     match repository.settings(_INDEX, required=False):
         case {"weight_map": dict(shards)}:
             return [repository.file(shard) for shard in sorted(set(map(str, shards.values())))]
-    raise MissingFileError(
-        f"{repository} has no {_WHOLE}, and no index of shards; weights in a pickle could run code, so save them as "
-        "safetensors"
+    raise repository.lacking(
+        f"{_WHOLE} and no index of shards", "pickled weights could run code, so save them as safetensors"
     )
 
 
