@@ -3,7 +3,7 @@
 
 PYTHON ?= python3
 
-.PHONY: train test test-long test-portability test-plugins
+.PHONY: train test test-long test-models test-portability test-plugins
 
 train:
 	@$(PYTHON) tools/prepare.py train
@@ -16,6 +16,10 @@ test:
 test-long:
 	@$(PYTHON) tools/prepare.py test
 	.venv/bin/python -m pytest -n auto -m long $(ARGS)
+
+test-models:
+	@$(PYTHON) tools/prepare.py test
+	.venv/bin/python -m pytest tests/real_models.py -k "distilgpt2 or resnet18" $(ARGS)
 
 test-plugins:
 	plugins/check $(PYTHON) $(ARGS)

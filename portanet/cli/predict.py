@@ -1,36 +1,76 @@
 """`portanet predict`."""
 
+import os
+import re
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
 import click
+import numpy as np
+from numpy.typing import NDArray
 
 import portanet as pn
 from portanet.cli.engine import engine_option, running_on
 from portanet.cli.mistakes import MISTAKE, report
-from portanet.data import read_picture
-from portanet.models import ImageClassifier
+from portanet.data import read_photo, read_picture
+from portanet.errors import ArgumentError
+from portanet.models import ImageClassifier, ResNet, from_pretrained
 from portanet.nn import functional as F
 
 
+class _Labeller(NamedTuple):
+    read: Callable[[str], NDArray[np.uint8]]
+    logits_of: Callable[[pn.Tensor], pn.Tensor]
+    classes: Sequence[str]
+
+
 @click.command()
-@click.argument("file", type=click.Path(readable=False))
+@click.argument("model")
 @click.argument("images", metavar="IMAGE...", type=click.Path(readable=False), nargs=-1, required=True)
 @engine_option
-def predict(file: str, images: tuple[str, ...], engine: str | None) -> int:
+def predict(model: str, images: tuple[str, ...], engine: str | None) -> int:
     """Label pictures with a trained model.
 
-    FILE is what `portanet train` saved. Each IMAGE gets a line with its path, label and confidence, separated by tabs.
+    MODEL is a file that `portanet train` saved, or a ResNet on the Hugging Face hub or in a folder. Each IMAGE gets a
+    line with its path, label and confidence, separated by tabs.
     """
     status = 0
     with running_on(engine), pn.no_grad():
-        model = ImageClassifier.load(file)
-        probabilities_of = pn.jit(lambda pixels: F.softmax(pn.stable(model(pixels)), -1))
+        read, logits_of, classes = _pretrained(model) if _names_a_pretrained_model(model) else _trained(model)
+        probabilities_of = pn.jit(lambda pixels: F.softmax(pn.stable(logits_of(pixels)), -1))
         for image in images:
             try:
-                pixels = read_picture(image, model.image_shape, model.style)
+                pixels = read(image)
             except pn.PortanetError as error:  # one bad picture should not cost the others their labels
                 report(error)
                 status = MISTAKE
                 continue
             (probabilities,) = probabilities_of(pn.asarray(pixels[None])).numpy()
             best = probabilities.argmax()
-            click.echo(f"{click.format_filename(image)}\t{model.classes[best]}\t{probabilities[best]:.4f}")
+            click.echo(f"{click.format_filename(image)}\t{classes[best]}\t{probabilities[best]:.4f}")
     return status
+
+
+def _names_a_pretrained_model(name: str) -> bool:
+    """A folder, or owner/name. A file's name that was mistyped should not go to the hub."""
+    is_like_a_hub_name = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not name.endswith(".safetensors")
+    return os.path.isdir(name) or bool(is_like_a_hub_name and not os.path.exists(name))  # noqa: PTH110, PTH112
+
+
+def _trained(file: str) -> _Labeller:
+    model = ImageClassifier.load(file)
+    return _Labeller(lambda image: read_picture(image, model.image_shape, model.style), model, model.classes)
+
+
+def _pretrained(name: str) -> _Labeller:
+    model = from_pretrained(name)
+    if not isinstance(model, ResNet):
+        raise ArgumentError(f"{name} is a language model, and labels no pictures; try `portanet generate`")
+    config = model.config
+    if not config.num_classes:
+        raise ArgumentError(f"{name} gives features and has no classes; use a ResNet with a classifier")
+    return _Labeller(
+        lambda image: read_photo(image, config.image_size, config.crop_pct, config.interpolation),
+        lambda pixels: model(model.normalize(pixels)),
+        config.class_names,
+    )
