@@ -163,6 +163,21 @@ def test_later_writes_do_not_reach_the_backward_pass(cpu, way):
     assert_array_equal(weight.grad, [0] + [16] * 2047)
 
 
+def test_a_tensor_that_is_saved_between_two_writes_gets_both(cpu, run):
+    bank, weight = pn.ones((32, 32)), pn.ones((32, 32), requires_grad=True)
+
+    @run
+    def step():
+        with pn.offload_activations():
+            bank[0] = 2
+            loss = ((weight @ bank) @ weight).sum()
+        loss.backward()
+        bank[1] = pn.sign(weight.grad[0]) * 3
+
+    step()
+    assert bank[:3, 0].tolist() == [2, 3, 1]
+
+
 def test_a_value_that_is_made_again_may_lie_otherwise_in_memory(cpu, run):
     def written(x):
         total = pn.broadcast_to(pn.ones(3), (2, 3))

@@ -84,7 +84,9 @@ def plan_memory(
         return buffer, node.dtype, node.layout, is_update
 
     def moves(nodes: Sequence[Node], is_parking: bool) -> list[Step]:
-        return [Step((), Move(is_parking), ((buffers[node], 0),), (), (), node.site.layer) for node in nodes]
+        # An input's buffer stays: its tensor holds it anyway, and would miss what is written to the one that came back.
+        own = [node for node in nodes if buffers[node] > len(inputs)]
+        return [Step((), Move(is_parking), ((buffers[node], 0),), (), (), node.site.layer) for node in own]
 
     leaving, returning = _absences(tasks, kept)
     for at, task in enumerate(tasks):
