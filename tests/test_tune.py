@@ -77,6 +77,15 @@ def test_stored_tiles_serve_later_engines_until_reset(opencl, monkeypatch, tmp_p
     assert main(["tune"]) == 0
     assert "1.50× the speed of the default" in capsys.readouterr().out
     assert OpenCLEngine(engine.device)._schedule.tiles == last
+
+    def interrupted():
+        yield tuning.Trial(default, 1, True)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setitem(main.__globals__["tune"].callback.__globals__, "search", lambda *_: interrupted())
+        assert main(["tune"]) == 130
+    assert OpenCLEngine(engine.device)._schedule.tiles == last
     assert main(["tune", "--reset"]) == 0
     assert OpenCLEngine(engine.device)._schedule.tiles == default
     engine.remember((1, 2, 3))  # as another release might have

@@ -28,9 +28,11 @@ def tune(engine: str | None, seconds: float, reset: bool) -> None:
         for trial in search(tunable, seconds):
             outcome = f"refused, because {trial.problem}" if trial.speed is None else f"{trial.speed:.2f}×"
             click.echo(f"{trial.tiles}: {outcome}", err=True)
-            if trial.is_best:  # stored at once, so that Ctrl-C loses nothing
+            if trial.is_best:
                 best = trial
-                _store(tunable, best.tiles)
+                if best.tiles != default:  # Ctrl-C loses neither a winner nor, before there is one, an earlier search's
+                    _store(tunable, best.tiles)
+        _store(tunable, best.tiles)
         standing = "the default" if best.tiles == default else f"at {best.speed:.2f}× the speed of the default"
         click.echo(f"Stored {best.tiles}, {standing}.")
 
