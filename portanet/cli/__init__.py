@@ -13,6 +13,7 @@ from portanet.cli.mistakes import INTERRUPTED, MISTAKE, report
 from portanet.cli.predict import predict
 from portanet.cli.train import train
 from portanet.cli.train_images import images
+from portanet.cli.train_text import text
 from portanet.cli.tune import tune
 from portanet.distributed.job import leave
 from portanet.distributed.link import RankLeftError
@@ -20,6 +21,7 @@ from portanet.distributed.link import RankLeftError
 __all__ = ["main"]
 
 train.add_command(images)
+train.add_command(text)
 
 
 @click.group(

@@ -45,7 +45,8 @@ def generate(
 ) -> None:
     """Write text with a language model.
 
-    MODEL is a name on the Hugging Face hub, or a folder. A chat model answers PROMPT, and any other continues it.
+    MODEL is a name on the Hugging Face hub, a folder, or a file from `train text`.
+    A chat model answers PROMPT, and any other continues it.
     """
     with running_on(engine) as device:
         model, tokenizer = load_text_model(source, precision)

@@ -74,10 +74,13 @@ class Run:
     _saved_at: float = 0.0
 
     @contextmanager
-    def started(self) -> Iterator[None]:
-        """Find what mistakes can be found before any work, then choose the engine and seed the random streams."""
+    def started(self, *inputs: Path | str | None) -> Iterator[None]:
+        """Find what mistakes can be found before any work, then choose the engine and seed the random streams.
+
+        `inputs` are what the command reads, which it must not write over.
+        """
         if self.job.rank == 0:
-            self._check_files()
+            self._check_files([each for each in inputs if each])
         self.job.gather(None)  # the others wait for its verdict
         with running_on(self.engine) as device:
             if self.precision == "f64" and not device.info.float64:
@@ -133,7 +136,7 @@ class Run:
         if self.as_json:
             self._say(json.dumps(result), err=False)
 
-    def _check_files(self) -> None:
+    def _check_files(self, inputs: list[Path | str]) -> None:
         if self.resume and not self.out:
             raise click.UsageError("--resume needs --out, to name the checkpoint.")
         require_writable(self.out or unused_path(self._command), "the model", "--out")
@@ -141,6 +144,9 @@ class Run:
             require_plottable(self.plot)
             if self.out and os.path.realpath(self.out) == os.path.realpath(self.plot):
                 raise click.UsageError("Give --out and --plot different files.")
+        for each in inputs:
+            if self.out and os.path.realpath(self.out) == os.path.realpath(each):
+                raise click.UsageError(f"--out would replace {each}, which this run reads; name another file.")
         if self.out and not self.resume and (place := checkpoints.unfinished_run(self.out)):
             raise click.ClickException(
                 f"{self.out} holds a run that stopped at {place}; add --resume to go on, or delete it to start again"

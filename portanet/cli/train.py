@@ -36,7 +36,7 @@ def mnist(
     if download and folder is not None:
         raise click.UsageError("Give --data or --download, not both.")
     run = Run(**options)
-    with run.started():
+    with run.started(folder):
         if download and run.job.rank == 0:
             click.echo("Downloading MNIST (11 MB), unless it is in the cache already", err=True)
         data = load_mnist(folder, download=download)

@@ -34,6 +34,8 @@ class LanguageModel(nn.Module):
     """The number of key heads, and their depth."""
     end_tokens: tuple[int, ...] = ()
     """The tokens that end a text."""
+    checkpoint_activations: bool = False
+    """Whether the backward pass recomputes each block's activations, as `nn.checkpoint` does, to save memory."""
 
     def embed(self, tokens: pn.Tensor, positions: pn.Tensor) -> pn.Tensor:
         raise NotImplementedError
@@ -65,7 +67,8 @@ class LanguageModel(nn.Module):
         positions = start + pn.arange(tokens.shape[1], device=tokens.device)
         x = self.embed(tokens, positions)
         for number, block in enumerate(self.blocks()):
-            x = block(x, positions, None if cache is None else cache[number])
+            run = partial(nn.checkpoint, block) if self.checkpoint_activations and cache is None else block
+            x = run(x, positions, None if cache is None else cache[number])
         return self.head(x if only is None else x[:, only])
 
     def new_cache(self, batch: int, capacity: int) -> list[LayerCache]:

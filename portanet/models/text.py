@@ -1,14 +1,26 @@
 """Finds the model and the tokenizer that a command's MODEL argument names."""
 
+import os
+from pathlib import Path
+
 import portanet as pn
-from portanet.errors import ArgumentError
+from portanet.errors import ArgumentError, FileFormatError
+from portanet.models import text_file
 from portanet.models.language import LanguageModel
 from portanet.models.pretrained import from_pretrained
 from portanet.models.tokenizer import Tokenizer, load_tokenizer
 
 
 def load_text_model(source: str, precision: pn.Precision | str = "f32") -> tuple[LanguageModel, Tokenizer]:
-    """The language model in a folder or on the hub, in eval mode, and its tokenizer."""
+    """The language model in a folder, on the hub or in a file from `portanet train text`, and its tokenizer."""
+    return _load(source, precision, ())
+
+
+def _load(source: str, precision: pn.Precision | str, built_on_it: tuple[str, ...]) -> tuple[LanguageModel, Tokenizer]:
+    if os.path.isfile(source) or source.endswith(".safetensors"):  # noqa: PTH113  (Path.is_file can raise)
+        if (place := os.path.realpath(source)) in built_on_it:
+            raise FileFormatError(f"{source} has replaced a model that it was trained from; put that one back")
+        return text_file.read(Path(source), precision, lambda base: _load(base, precision, (*built_on_it, place)))
     model = from_pretrained(source, precision)
     if not isinstance(model, LanguageModel):
         raise ArgumentError(f"{source} is a {type(model).__name__}, not a language model; try `portanet predict`")

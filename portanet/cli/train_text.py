@@ -1,0 +1,127 @@
+"""`portanet train text`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+import portanet as pn
+from portanet import nn
+from portanet.cli.options import COUNT, PATH, positive
+from portanet.cli.run import Run, run_options
+from portanet.data import read_text
+from portanet.models import LanguageModel, Tokenizer, text_file
+from portanet.models.characters import CharacterTokenizer
+from portanet.models.text import load_text_model
+from portanet.training.checkpoints import fingerprint
+from portanet.training.text import Corpus, TextTrainer, small_gpt
+
+Start = tuple[LanguageModel, Tokenizer, text_file.Origin]
+
+_SHAPE = ("blocks", "width", "heads", "dropout")
+
+
+def _probability(_context: click.Context, _option: click.Parameter, number: float) -> float:
+    if not 0 <= number < 1:
+        raise click.BadParameter(f"{number} is not from 0 up to 1.")
+    return number
+
+
+@click.command(context_settings={"show_default": True})
+@click.argument("file", type=PATH)
+@click.option("--from", "source", metavar="MODEL", help="Fine-tune this model, named as for `generate`.")
+@click.option("--lora", "rank", type=COUNT, metavar="RANK", help="With --from: train and save only low-rank adapters.")
+@click.option("--steps", type=COUNT, default=2000, metavar="N", help="Updates of the weights.")
+@click.option("--batch-size", type=COUNT, metavar="N", help="Windows in a step.  [default: 16; 4 with --from]")
+@click.option("--context", type=COUNT, metavar="N", help="Tokens in a window.  [default: 64, or the model's limit]")
+@click.option(
+    "--lr",
+    type=float,
+    callback=positive,
+    metavar="X",
+    help="The highest learning rate.  [default: 0.003; 0.00005 with --from; 0.001 with --lora]",
+)
+@click.option("--blocks", type=COUNT, default=4, metavar="N", help="A new model's transformer blocks.")
+@click.option("--width", type=COUNT, default=128, metavar="N", help="A new model's features for each token.")
+@click.option("--heads", type=COUNT, default=4, metavar="N", help="A new model's attention heads.")
+@click.option("--dropout", type=float, callback=_probability, default=0.0, metavar="P", help="A new model's dropout.")
+@click.option("--accumulate", type=COUNT, default=1, metavar="N", help="Take each batch in N parts, to save memory.")
+@click.option("--checkpoint-activations", is_flag=True, help="Recompute each block's activations, to save memory.")
+@click.option("--eval-every", type=COUNT, default=250, metavar="N", help="Steps between reports.")
+@click.option(
+    "--eval-batches", type=COUNT, metavar="N", help="The most batches to validate on.  [default: 128; 16 with --from]"
+)
+@run_options
+def text(
+    file: Path,
+    source: str | None,
+    rank: int | None,
+    steps: int,
+    batch_size: int | None,
+    context: int | None,
+    lr: float | None,
+    accumulate: int,
+    checkpoint_activations: bool,
+    eval_every: int,
+    eval_batches: int | None,
+    **options: Any,
+) -> None:
+    """Train a language model on a text file.
+
+    The model is a small new GPT that reads one character at a time, unless --from names one to fine-tune.
+    """
+    shape = {name: options.pop(name) for name in _SHAPE}
+    _check_model_options(source, rank, shape)
+    run = Run(**options)
+    with run.started(file, source):
+        if not (content := read_text(file)):
+            raise click.ClickException(f"{file} is empty; give a file with some text")
+        if source is None:
+            model, tokenizer, origin = _new_model(content, context or 64, shape, run.precision)
+        else:
+            model, tokenizer, origin = _pretrained(source, rank, run.precision)
+        model.checkpoint_activations = checkpoint_activations
+        corpus = Corpus.of(content, tokenizer)
+        plan: dict[str, Any] = {
+            "steps": steps,
+            "batch_size": batch_size or (4 if source else 16),
+            "context": context or min(64, model.context_length),
+            "lr": lr or (1e-3 if rank else 5e-5 if source else 3e-3),
+            "eval_every": eval_every,
+            "eval_batches": eval_batches or (16 if source else 128),
+        }
+        trainer = TextTrainer(model, origin, corpus, **plan, seed=run.seed, accumulate=accumulate)
+        flags = {"from": origin.get("base"), "lora": rank, **plan, **shape}
+        settings = {f"--{name.replace('_', '-')}": value for name, value in flags.items()}
+        result = run.train(
+            trainer,
+            {"the text": fingerprint(corpus.train, corpus.validation), **settings},
+            data=f"{file} ({len(corpus.train):,} tokens to train on, {len(corpus.validation):,} to validate on)",
+            model=source or f"GPT of {shape['blocks']} blocks and width {shape['width']}",
+        )
+        losses = {"initial_validation_loss": trainer.scores[0].loss, "validation_loss": trainer.scores[-1].loss}
+        run.print_result(result | losses | {"steps": steps})
+
+
+def _check_model_options(source: str | None, rank: int | None, shape: dict[str, Any]) -> None:
+    if rank and source is None:
+        raise click.UsageError("--lora needs --from, to name the model to adapt.")
+    for name in shape if source is not None else ():
+        if click.get_current_context().get_parameter_source(name) is not click.core.ParameterSource.DEFAULT:
+            raise click.UsageError(f"--{name} is for a new model; give it or --from, not both.")
+    if shape["width"] % shape["heads"]:
+        raise click.UsageError(f"--heads is {shape['heads']}, and must divide --width, {shape['width']}.")
+
+
+def _new_model(content: str, context: int, shape: dict[str, Any], precision: str) -> Start:
+    tokenizer = CharacterTokenizer("".join(sorted(set(content))))
+    with pn.use_precision(precision):
+        model = small_gpt(len(tokenizer.characters), context=context, **shape)
+    return model, tokenizer, text_file.from_scratch(model, tokenizer)
+
+
+def _pretrained(source: str, rank: int | None, precision: str) -> Start:
+    model, tokenizer = load_text_model(source, precision)
+    if model.precision.ternary:
+        raise click.ClickException("ternary weights cannot be fine-tuned; use a model and a --precision of floats")
+    return nn.add_lora(model, rank) if rank else model.requires_grad_(), tokenizer, text_file.based_on(source)

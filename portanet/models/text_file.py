@@ -1,0 +1,89 @@
+"""The layout of the file that `portanet train text` saves, which docs/cli.md describes.
+
+As for a classifier, every release reads the files of all earlier ones, and ignores keys that it does not know.
+"""
+
+import dataclasses
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import portanet as pn
+from portanet import nn
+from portanet.errors import FileFormatError, MissingFileError
+from portanet.models.characters import CharacterTokenizer
+from portanet.models.gpt2 import GPT2, GPT2Config
+from portanet.models.language import LanguageModel
+from portanet.models.tokenizer import Tokenizer
+
+KIND = "portanet.language_model"
+VERSION = 1
+
+Origin = Mapping[str, Any]
+"""How to build the model that the saved weights belong to."""
+
+
+def from_scratch(model: GPT2, tokenizer: CharacterTokenizer) -> Origin:
+    config = dataclasses.asdict(model.config)
+    return {"gpt2": config, "characters": tokenizer.characters, "ternary": model.precision.ternary}
+
+
+def based_on(source: str) -> Origin:
+    """A local model goes by its absolute path, so that it is found from any working directory."""
+    return {"base": str(Path(source).absolute()) if os.path.exists(source) else source}  # noqa: PTH110
+
+
+def laid_out(model: LanguageModel, origin: Origin) -> dict[str, Any]:
+    """Of a model with adapters, only those are kept."""
+    has_adapters = any(isinstance(layer, nn.Linear) and layer.lora is not None for layer in model.modules())
+    key, state = ("adapters", nn.lora_state_dict(model)) if has_adapters else ("weights", model.state_dict())
+    return {"kind": KIND, "version": VERSION, **origin, key: {name: tensor.numpy() for name, tensor in state.items()}}
+
+
+def read(
+    path: Path, precision: pn.Precision | str, load_base: Callable[[str], tuple[LanguageModel, Tokenizer]]
+) -> tuple[LanguageModel, Tokenizer]:
+    """Adapters are merged into the weights."""
+    saved = pn.load(path)
+    match saved:
+        case {"kind": str(kind), "version": int(version)} if kind == KIND and version > VERSION:
+            raise FileFormatError(
+                f"{path} is a language model of version {version}, and this portanet reads up to {VERSION}; "
+                "upgrade portanet"
+            )
+        case {"kind": str(kind), "base": str(base)} if kind == KIND:
+            model, tokenizer = load_base(_found(base, path))
+            problem = f"does not fit the model that it was trained from, {base}, which must have changed"
+        case {"kind": str(kind), "gpt2": dict(config), "characters": str(characters)} if kind == KIND:
+            problem = "has settings and weights that do not make a model"
+            try:
+                sized = dataclasses.replace(GPT2Config(**config), vocab_size=len(characters))
+                with pn.use_precision("ternary" if saved.get("ternary") else precision):
+                    model = nn.utils.skip_init(GPT2, sized)
+            except (TypeError, ValueError) as error:
+                raise FileFormatError(f"{path} {problem}; train it again, or upgrade portanet") from error
+            tokenizer = CharacterTokenizer(characters)
+        case _:
+            raise FileFormatError(
+                f"{path} is a file that `portanet train text` did not save; give one that it did, or the folder that "
+                "holds a model's config.json"
+            )
+    try:
+        if "adapters" in saved:
+            nn.merge_lora(nn.load_lora(model, saved["adapters"]))
+        else:
+            model.load_state_dict(saved["weights"])
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise FileFormatError(f"{path} {problem}; train it again") from error
+    return model.eval(), tokenizer
+
+
+def _found(base: str, path: Path) -> str:
+    """A local model that has moved is looked for beside the file."""
+    if not Path(base).is_absolute():
+        return base
+    for place in (Path(base), path.parent / Path(base).name):
+        if place.exists():
+            return str(place)
+    raise MissingFileError(f"{path} was trained from {base}, which is gone; put it back, or beside {path.name}")
