@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from launching import require_mpi
 
 import portanet as pn
 from portanet.bench import groups, report, training
@@ -225,8 +226,17 @@ def test_the_json_has_the_machine_the_figures_and_a_profile(capsys):
 @pytest.mark.long
 def test_every_row_runs_and_agrees_with_pytorch_and_numpy(capsys, torch):
     fresh = {"startup", "footprint", "scaling"}  # dozens of processes, so one row of each kind will do
-    names = [*(groups.GROUPS.keys() - fresh), "gpt-first", "cnn-footprint", "mlp-scaling", "mlp-compiling"]
+    names = [*(groups.GROUPS.keys() - fresh - {"ranks"}), "gpt-first", "cnn-footprint", "mlp-scaling", "mlp-compiling"]
     assert main(["bench", *names, "--rival", "torch", "--rival", "numpy", "--json", *TINY]) == 0
     cases = [case for row in json.loads(capsys.readouterr().out)["rows"] for case in row["cases"]]
     assert [case for case in cases if case["problem"] or case["median"] is None] == []
     assert {"torch", "portanet"} <= {case["checked_by"] for case in cases}
+
+
+@pytest.mark.long
+def test_two_ranks_are_timed_against_one_and_give_the_same_losses(capsys):
+    require_mpi()
+    assert main(["bench", "ranks", "--rival", "none", "--json", *TINY]) == 0
+    (row,) = json.loads(capsys.readouterr().out)["rows"]
+    assert [(len(case["rounds"]), case["error"] < 1e-5) for case in row["cases"]] == [(2, True)] * 2
+    assert row["targets"][0]["ratio"] > 0

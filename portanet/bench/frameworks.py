@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from threadpoolctl import threadpool_info
 
 import portanet as pn
+from portanet.distributed.local import launcher
 from portanet.engines import DeviceInfo, registry
 
 Follows = Literal["any device", "a gpu", "nothing"]
@@ -92,6 +93,24 @@ class PortanetOnHost(Portanet):
     """The `cpu` engine, which says what to expect when no rival can."""
 
     follows = "nothing"
+
+
+class PortanetOnRanks(Framework):
+    """Starts portanet under mpiexec. Without MPI it is absent, as a rival would be."""
+
+    package = "mpi4py"
+    follows: ClassVar[Follows] = "any device"
+
+    def __init__(self, place: Place | None) -> None:
+        try:
+            launcher(1)
+        except pn.distributed.JobError as error:
+            raise UnavailableError(str(error)) from None
+        super().__init__(place)
+        self._device = place.name if place else "cpu"
+
+    def about(self) -> dict[str, Any]:
+        return super().about() | {"device": self._device}
 
 
 class NumPy(Framework):
@@ -269,7 +288,12 @@ RIVALS: dict[str, type[Framework]] = {
     "clblast": CLBlast,
     "driver": Driver,
 }
-FRAMEWORKS: dict[str, type[Framework]] = {"portanet": Portanet, "portanet's cpu engine": PortanetOnHost, **RIVALS}
+FRAMEWORKS: dict[str, type[Framework]] = {
+    "portanet": Portanet,
+    "portanet's cpu engine": PortanetOnHost,
+    "mpi4py": PortanetOnRanks,
+    **RIVALS,
+}
 
 
 def opencl_device(place: Place) -> Any:

@@ -29,6 +29,11 @@ class Measurement:
         return str(self.about.get("device") or (self.place.name if self.place else "host"))
 
     @property
+    def is_ours(self) -> bool:
+        """Whether a problem is portanet's fault. That MPI is not installed is not."""
+        return self.case.framework == "portanet" or (self.case.framework == "mpi4py" and bool(self.about))
+
+    @property
     def median(self) -> float:
         return statistics.median(self.values)
 
@@ -62,7 +67,7 @@ class Result:
 
     @property
     def has_failed(self) -> bool:
-        return any(each.problem and each.case.framework == "portanet" for each in self.measurements)
+        return any(each.problem and each.is_ours for each in self.measurements)
 
 
 def judge(target: Target, place: Place, by_label: Mapping[str, Measurement]) -> Verdict:

@@ -16,7 +16,7 @@ from portanet.nn import functional as F
 
 Step = Callable[[Any, Any], Any]  # from inputs and labels to the loss
 
-_BATCHES = 64  # too many to learn by heart at once, which would leave gradients of zero
+BATCHES = 64  # too many to learn by heart at once, which would leave gradients of zero
 
 
 class Training:
@@ -36,7 +36,7 @@ class Training:
 
 
 def training_loop(network: Network, framework: Framework, **options: Any) -> Loop:
-    training = Training(framework, network, _BATCHES, **options)
+    training = Training(framework, network, BATCHES, **options)
     return Loop(
         training, training.losses(), partial(kernel_times, training) if isinstance(framework, Portanet) else dict
     )
@@ -79,16 +79,21 @@ def _step_for(framework: Framework, network: Network, **options: Any) -> Step:
     return _portanet_step(network, **options)
 
 
-def _portanet_step(network: Network, precision: str = "f32") -> Step:
+def _portanet_step(network: Network, precision: str = "f32", job: pn.distributed.Job | None = None) -> Step:
     with pn.use_precision(precision):
         model = network.build(pn)
     optimizer = pn.optim.Adam(model.parameters(), lr=LEARNING_RATE)
     scaler = pn.optim.GradScaler(enabled=model.precision.compute is pn.float16)
 
     def step(inputs: pn.Tensor, labels: pn.Tensor) -> pn.Tensor:
+        if job:
+            inputs, labels = job.shard(inputs), job.shard(labels.reshape(len(inputs), -1)).flatten()
         optimizer.zero_grad()
         loss = F.cross_entropy(model(inputs), labels)
         scaler.scale(loss).backward()
+        if job:
+            job.average_gradients(model, len(inputs))
+            loss = job.mean(loss, len(inputs))
         scaler.step(optimizer)
         scaler.update()
         return loss

@@ -20,7 +20,7 @@ from portanet.errors import PortanetError
 _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")  # MPICH, Intel MPI and Slurm; Open MPI
 _NOTE = np.dtype([("call", "S20"), ("fingerprint", "u4"), ("number", "f8"), ("flag", "i8")])
 _LEAVING = "exit"
-_SECONDS_OF_SPINNING = 0.001
+_SECONDS_OF_SPINNING = 0.002  # on a busy machine, giving up the core costs more than this
 _LONGEST_NAP = 0.02
 _SECONDS_FOR_LAST_WORDS = 0.2  # the launcher drops the output that it has not passed on when a job is aborted
 
@@ -140,7 +140,9 @@ class Link:
                     f"rank {self.rank} waited {self._timeout:g} s for the others in {call}; "
                     "if they are only slow, give distributed.init a longer timeout"
                 )
-            if may_nap and waited > _SECONDS_OF_SPINNING:
+            if waited < _SECONDS_OF_SPINNING:
+                continue
+            if may_nap:
                 time.sleep(min(waited / 50, _LONGEST_NAP))
             elif hasattr(os, "sched_yield"):
                 os.sched_yield()

@@ -1,0 +1,85 @@
+"""A training step that MPI ranks share. The harness's worker starts them, and tells them when to take a step."""
+
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import weakref
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import numpy as np
+
+import portanet as pn
+from portanet.bench.frameworks import Framework, Place, Portanet
+from portanet.bench.networks import GPT, Network
+from portanet.bench.rows import Case, Loop, Row, Shapes, Target
+from portanet.bench.training import BATCHES, Training, same_losses
+from portanet.distributed.local import LOCAL_ONLY, launcher
+from portanet.engines import registry
+
+
+def rows(shapes: Shapes) -> Iterator[Row]:
+    network = GPT.resized(shapes)
+    cases = [
+        Case(label, "mpi4py", partial(_loop, network, ranks), same_losses(network))
+        for label, ranks in {"one rank": 1, "two ranks": 2}.items()
+    ]
+    target = Target("two ranks", "speed", 1.6, ["one rank"], lambda place: not place.is_gpu)
+    yield Row("gpt-ranks", f"a training step on ranks of one thread, {network}", cases, [target])
+
+
+def _loop(network: Network, ranks: int, framework: Framework) -> Loop:
+    team = _Team(ranks, framework.about()["device"], network)
+    return Loop(team.step, np.array([team.step() for _ in range(4)]))
+
+
+class _Team:
+    """Ranks that sleep on a socket between steps, so that they take no time from the case whose turn it is."""
+
+    def __init__(self, ranks: int, device: str, network: Network) -> None:
+        self._ranks: list[Connection] = []
+        with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as door:
+            door.bind(address := str(Path(folder, "door")))
+            door.listen(ranks)
+            door.settimeout(0.2)
+            command = [*launcher(ranks), sys.executable, "-P", "-c", f"from {__name__} import serve; serve()", address]
+            process = subprocess.Popen(command, env=LOCAL_ONLY | os.environ, stdin=subprocess.DEVNULL)
+            weakref.finalize(self, _dismiss, self._ranks, process)
+            while len(self._ranks) < ranks:
+                if process.poll() is not None:
+                    raise pn.distributed.JobError(f"mpiexec ended with status {process.returncode}")
+                with suppress(TimeoutError):
+                    self._ranks.append(Connection(door.accept()[0].detach()))
+                    self._ranks[-1].send((device, network))
+
+    def step(self) -> float:
+        for rank in self._ranks:
+            rank.send_bytes(b"step")
+        losses = [rank.recv() for rank in self._ranks]
+        return float(losses[0])
+
+
+def _dismiss(ranks: list[Connection], process: subprocess.Popen[bytes]) -> None:
+    for rank in ranks:
+        rank.close()
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(10)
+    process.kill()
+    process.wait()
+
+
+def serve() -> None:
+    """A rank's end."""
+    job = pn.distributed.init(threads=1)
+    line = socket.socket(socket.AF_UNIX)
+    line.connect(sys.argv[1])
+    with Connection(line.detach()) as orders, suppress(EOFError):
+        device, network = orders.recv()
+        training = Training(Portanet(Place(device, registry.resolve(device).info)), network, BATCHES, job=job)
+        while orders.recv_bytes():
+            orders.send(training())
