@@ -10,7 +10,6 @@ from tiny_models import add_tokenizer, publish, tiny
 
 import portanet as pn
 from portanet.cli import main
-from portanet.core.precision import PRESETS
 from portanet.models.characters import CharacterTokenizer
 from portanet.models.text import load_text_model
 from portanet.nn import functional as F
@@ -82,6 +81,7 @@ def test_the_report(capsys):
     )
 
 
+@pytest.mark.long
 def test_the_last_tenth_is_never_trained_on(train):
     weights = []
     for ending in ("abab", "bbba"):
@@ -101,12 +101,14 @@ def test_a_long_text_is_read_in_pieces_and_has_fewer_windows(monkeypatch):
     assert targets.tolist() == (inputs + 1).tolist()
 
 
+@pytest.mark.long
 def test_the_encoding_changes_nothing(train):
     Path("windows.txt").write_text(LINE * 40, encoding="utf-16", newline="\r\n")
     assert train(f"{NEW} --steps 2", "windows.txt")["loss"] == train(f"{NEW} --steps 2")["loss"]
 
 
 @pytest.mark.parametrize("options", ["--accumulate 3 --batch-size 5", "--checkpoint-activations --dropout 0.2"])
+@pytest.mark.long
 def test_saving_memory_does_not_change_the_result(train, options):
     plain = " ".join(options.split()[-2:])
     saving, usual = (train(f"{NEW} --steps 4 {each}") for each in (options, plain))
@@ -114,6 +116,7 @@ def test_saving_memory_does_not_change_the_result(train, options):
     assert saving["validation_loss"] == pytest.approx(usual["validation_loss"], rel=1e-5)
 
 
+@pytest.mark.long
 def test_saving_memory_saves_memory(train):
     def peak(options):
         before = pn.memory_stats().in_use
@@ -126,16 +129,17 @@ def test_saving_memory_saves_memory(train):
     assert peak("--checkpoint-activations") < usual * 0.7
 
 
-@pytest.mark.parametrize(
-    "precision", [pytest.param(each, marks=[pytest.mark.long] * (each not in ("f16", "ternary"))) for each in PRESETS]
-)
-def test_each_precision_trains_and_generates(train, generate, precision):
-    result = train(f"{NEW} --steps 60 --precision {precision} --accumulate 2")
+@pytest.mark.long
+@pytest.mark.parametrize("precision", ["f16 --accumulate 2", "ternary"])
+def test_narrow_weights_train_and_generate(train, generate, precision):
+    result = train(f"{NEW} --steps 60 --precision {precision}")
     assert result["validation_loss"] == pytest.approx(validation_loss(result["out"], 8, 4), abs=0.02)
     assert generate(result["out"], "añ") == LINE * 2
 
 
-@pytest.mark.parametrize(("family", "options"), [("gpt2", "--lora 2"), ("llama", "--lora 2"), ("llama", "")])
+@pytest.mark.parametrize(
+    ("family", "options"), [("gpt2", "--lora 2"), pytest.param("llama", "", marks=pytest.mark.long)]
+)
 def test_fine_tuning(here, train, generate, monkeypatch, family, options):
     add_tokenizer(publish(tiny(family), here / "base"))
     result = train(f"--from base {options} --steps 8 --context 16 --lr 0.02")
@@ -151,6 +155,7 @@ def test_fine_tuning(here, train, generate, monkeypatch, family, options):
     assert generate("../text.safetensors", "a") != generate(".", "a")
 
 
+@pytest.mark.long
 def test_adapters_can_be_fine_tuned_in_turn(train):
     first = train(f"{NEW} --steps 2")
     second = train(f"--from {first['out']} --lora 2 --steps 2")

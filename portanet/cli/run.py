@@ -19,6 +19,7 @@ from portanet.cli.plot import require_plottable, save_plot
 from portanet.cli.progress import progress_bar
 from portanet.cli.stopping import stop_requests
 from portanet.core.precision import PRESETS
+from portanet.errors import FileAccessError
 from portanet.training import checkpoints
 from portanet.training.trainer import DivergedError, Trainer
 
@@ -111,10 +112,10 @@ class Run:
         started = self._saved_at = perf_counter()
         try:
             self._train_rounds(trainer)
-        except DivergedError as error:
+        except (DivergedError, FileAccessError) as error:
             if self._saved_step is None:
                 raise
-            raise DivergedError(f"{error}. {self.out} keeps the checkpoint of step {self._saved_step:,}") from None
+            raise type(error)(f"{error}. {self.out} keeps the checkpoint of step {self._saved_step:,}") from None
         seconds = perf_counter() - started
         assert self.out
         self._say(f"Saved the model as {click.format_filename(self.out)}")
