@@ -67,27 +67,55 @@ def test_two_ranks_match_one_process_and_speak_once(command, tmp_path, capsys):
 
 
 @pytest.fixture(scope="module")
-def cnn(command):
-    return [*command, "--model", "cnn", "--precision", "mixed_f16"]
+def text(tmp_path_factory):
+    """In three parts, the shares of 3 and 2 leave rank 1 with an empty one."""
+    path = tmp_path_factory.mktemp("data") / "text.txt"
+    path.write_text("the quick brown fox jumps over the lazy dog. " * 8)
+    options = "--blocks 1 --width 8 --heads 2 --context 4 --steps 15 --eval-every 5 --batch-size 5 --accumulate 3"
+    return ["train", "text", str(path), *options.split(), "--engine", "cpu", "--json"]
+
+
+@pytest.mark.long
+def test_two_ranks_match_one_process_on_text(text, tmp_path, capsys):
+    assert main([*text, "--out", str(tmp_path / "one")]) == 0
+    alone = json.loads(capsys.readouterr().out)
+    together = json.loads(on_two_ranks(*text, cwd=tmp_path).stdout)
+    for key in "loss", "initial_validation_loss", "validation_loss":
+        assert together[key] == pytest.approx(alone[key], abs=1e-5)
 
 
 @pytest.fixture(scope="module")
-def unbroken(cnn, tmp_path_factory):
+def noisy(text):
+    return [*text, "--dropout", "0.1", "--precision", "mixed_f16"]
+
+
+@pytest.fixture(scope="module")
+def unbroken(noisy, tmp_path_factory):
     out = tmp_path_factory.mktemp("unbroken") / "model"
-    done = on_two_ranks(*cnn, "--out", out)
+    done = on_two_ranks(*noisy, "--out", out)
     assert done.returncode == 0, done.stderr
     return weights(out).tobytes(), json.loads(done.stdout)["loss"]
 
 
 @pytest.mark.long
 @pytest.mark.parametrize(("number", "saved_step"), [(signal.SIGKILL, 5), (signal.SIGTERM, 8)], ids=["kill", "term"])
-def test_a_job_resumes_to_the_same_bits_after_a_signal_to_one_rank(cnn, unbroken, tmp_path, number, saved_step):
-    arguments = [*cnn, "--out", tmp_path / "model"]
+def test_a_job_resumes_to_the_same_bits_after_a_signal_to_one_rank(noisy, unbroken, tmp_path, number, saved_step):
+    arguments = [*noisy, "--out", tmp_path / "model"]
     broken = mpiexec(2, "-c", ACCIDENT.format(step=7, action=f"os.kill(os.getpid(), {number:d})"), *arguments)
     assert broken.returncode == 143 if number == signal.SIGTERM else broken.returncode != 0
     resumed = on_two_ranks(*arguments, "--resume")
     assert f"step {saved_step} of 15" in resumed.stderr
     assert (weights(tmp_path / "model").tobytes(), json.loads(resumed.stdout)["loss"]) == unbroken
+
+
+@pytest.mark.long
+def test_the_score_with_batch_norm_is_that_of_the_saved_model(command, tmp_path, cpu):
+    result = json.loads(on_two_ranks(*command, "--model", "cnn", "--epochs", "1", cwd=tmp_path).stdout)
+    saved = pn.load(tmp_path / result["out"])
+    model = pn.models.ImageClassifier.load(tmp_path / result["out"]).eval()
+    with np.load(command[2]) as data:
+        loss = pn.nn.functional.cross_entropy(model(pn.asarray(data["x_test"])), pn.asarray(data["y_test"]))
+    assert saved["training"]["state"]["scores"][-1, 1] == pytest.approx(loss.item(), abs=1e-5)
 
 
 @pytest.mark.long

@@ -117,7 +117,8 @@ FAILURES = {
 def test_a_rank_that_fails_ends_the_job(name):
     action, message = FAILURES[name]
     done = run(f"""
-        job = pn.distributed.init(timeout={3 if name == "is stuck" else 600})
+        job = pn.distributed.init()
+        job._link._timeout = {3 if name == "is stuck" else 600}  # only now, as ranks may be slow to start
         if job.rank == 1:
             {action}
         job.sum(pn.ones(2))
@@ -126,6 +127,13 @@ def test_a_rank_that_fails_ends_the_job(name):
     assert done.returncode != 0
     assert re.search(message, done.stdout + done.stderr, re.DOTALL), done.stderr
     assert "went on" not in done.stdout
+
+
+@pytest.mark.long
+def test_a_rank_that_never_joins_ends_the_job():
+    done = run("sys.exit(3) if os.environ['PMI_RANK'] == '1' else pn.distributed.init(timeout=3)")
+    assert done.returncode != 0
+    assert "Timeout" in done.stderr
 
 
 @pytest.mark.long

@@ -36,7 +36,6 @@ class HostCall:
     """Its task's regions are the arguments, then the result."""
 
     function: Callable[..., NDArray[Any]]
-    arguments: tuple[tuple[DType, Shape], ...]
 
 
 @dataclass
@@ -96,8 +95,7 @@ def _lower_kernel(node: Node, used: Sequence[Node], kernel: "_Kernel") -> Task:
 def _lower_alone(node: Node, feed: Stage | None, kernel: "_Kernel") -> list[Task]:
     """The kinds that take no epilogue."""
     if node.kind is Kind.HOST:
-        call = HostCall(node.detail, tuple((source.dtype, source.shape) for source in node.inputs))
-        return [Task(call, [(each.base, 0) for each in (*node.inputs, node)], [], [node], node.site)]
+        return [Task(HostCall(node.detail), [(each.base, 0) for each in (*node.inputs, node)], [], [node], node.site)]
     if node.kind is Kind.GATHER:
         extent = node.inputs[0].shape[node.detail]
         source, indices, out = map(kernel.operand, (*node.inputs, node))

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from portanet.core.values import Stored
 from portanet.dtypes import DType
 from portanet.engines.device import Device
 from portanet.engines.specs import KernelSpec
-from portanet.layout import Axes, Layout, contiguous
+from portanet.layout import Axes, Layout
 
 
 class Program:
@@ -82,11 +82,8 @@ class Program:
             storages[result] = (self.device.read if step.action.is_parking else self.device.upload)(storages[result])
             return
         assert isinstance(step.action, HostCall)
-        arrays = [
-            self.device.peek(storages[buffer], dtype, _shifted(contiguous(shape), offsets[buffer]))
-            for (buffer, _), (dtype, shape) in zip(given, step.action.arguments, strict=True)
-        ]
-        self.device.write(storages[result], step.action.function(*arrays))
+        readers = [partial(self.device.read_into, storages[buffer], offsets[buffer]) for buffer, _ in given]
+        self.device.write(storages[result], step.action.function(*readers))
 
 
 def dense_copy(value: Stored, order: Axes | None = None) -> Stored:

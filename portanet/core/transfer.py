@@ -1,6 +1,7 @@
 """Moves numbers between the host and a device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -72,11 +73,23 @@ def followed(read: Callable[[], float], dtype: DType, device: Device) -> Tensor:
 
 
 def host_call(
-    function: Callable[..., NDArray[Any]], dtype: DType, shape: Shape, device: Device, *operands: Tensor
+    function: Callable[..., NDArray[Any]],
+    dtype: DType,
+    shape: Shape,
+    device: Device,
+    *operands: Tensor,
+    room: Callable[[], Sequence[NDArray[Any]]] | None = None,
 ) -> Tensor:
-    """`function(*arrays)` as a tensor. Under jit it is an effect: each replay calls it, in the order of the trace."""
+    """`function(*arrays)` as a tensor. Under jit it is an effect: each replay calls it, in the order of the trace.
 
-    def checked(*arrays: NDArray[Any]) -> NDArray[Any]:
+    The arrays hold the operands. They are new, or else the contiguous ones that `room()` gives at each call.
+    """
+    kinds = [(operand.shape, operand.dtype.numpy) for operand in operands]
+
+    def call(*readers: Callable[[NDArray[Any]], None]) -> NDArray[Any]:
+        arrays = room() if room else [np.empty(*kind) for kind in kinds]
+        for read, array in zip(readers, arrays, strict=True):
+            read(array)
         return np.asarray(function(*arrays), dtype.numpy).reshape(shape)
 
     if scope.repeating:
@@ -87,7 +100,7 @@ def host_call(
     device.require(dtype)
     trace = scope.trace
     if trace is None:
-        return upload(checked(*map(download, operands)), device)
+        return upload(call(*[partial(np.copyto, src=download(operand)) for operand in operands]), device)
     inputs = [trace.node(trace.live(operand)._value) for operand in operands]
-    node = trace.effect(nodes.Kind.HOST, lambda after: nodes.host_call(checked, dtype, shape, *inputs, after=after))
+    node = trace.effect(nodes.Kind.HOST, lambda after: nodes.host_call(call, dtype, shape, *inputs, after=after))
     return Tensor._of(trace.value(node, device))

@@ -1,7 +1,7 @@
 """Adds tensors up across the ranks, many to a message.
 
 A bucket is one host call, so under jit it is an effect that each replay repeats. Its tensors are read from the device
-as they lie, and come back as views of one upload: no kernel packs or unpacks them.
+straight into their places, and come back as views of one upload: nothing packs or unpacks them.
 """
 
 from collections.abc import Iterator, Sequence
@@ -64,27 +64,34 @@ def _exchanged(weight: Tensor, *pieces: Tensor, link: Link, call: str, about: st
     dtype, device = _in_transit(pieces[0].dtype), weight.device
     cuts = [0, *accumulate(piece.size for piece in pieces)]
     places = [slice(*ends) for ends in pairwise(cuts)]
+    weight_dtype = weight.dtype.numpy
 
-    def exchange(weight: NDArray[Any], is_sound: NDArray[Any], *arrays: NDArray[Any]) -> NDArray[Any]:
+    def scratch() -> NDArray[Any]:
+        return link.scratch(cuts[-1] + 1, dtype.numpy)
+
+    def room() -> list[NDArray[Any]]:
+        bucket = scratch()
+        return [np.empty((), weight_dtype), np.empty((), bool), *[bucket[place] for place in places]]
+
+    def exchange(weight: NDArray[Any], is_sound: NDArray[Any], *_: NDArray[Any]) -> NDArray[Any]:
         """The totals end to end, and then the first rank that has a fault pending, or −1."""
         notes = link.meet(call, about, float(weight), not is_sound)
         weights, faults = notes["number"], notes["flag"]
         if not (weights >= 0).all():
             raise ArgumentError(f"{call}: the ranks have {weights.tolist()} examples; each needs zero or more")
         share = float(weight and weights[link.rank] / weights.sum()) if is_mean else 1
-        bucket = link.scratch(cuts[-1] + 1, dtype.numpy)
-        if share:
-            with np.errstate(all="ignore"):
-                for place, array in zip(places, arrays, strict=True):
-                    np.multiply(array.reshape(-1), share, out=bucket[place])
-        else:
+        bucket = scratch()
+        if share == 0:
             bucket[:] = 0  # a mean over no examples is NaN, and zero times that still is
+        elif share != 1:
+            with np.errstate(all="ignore"):
+                bucket *= share
         link.add_up(bucket[:-1])
         bucket[-1] = faults.argmax() if faults.any() else -1
         return bucket
 
     widened = [cast(piece, dtype) for piece in pieces]
-    totals = host_call(exchange, dtype, (cuts[-1] + 1,), device, weight, no_fault(device), *widened)
+    totals = host_call(exchange, dtype, (cuts[-1] + 1,), device, weight, no_fault(device), *widened, room=room)
     # Updates are skipped while a fault is pending. If only one rank skipped them, the weights would part for good.
     faulty = cast(part(totals, 0, slice(-1, None)), int64)
     check(faulty < 0, faulty, message="rank {} met a bad index or value, which its own error names")

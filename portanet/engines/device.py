@@ -74,16 +74,15 @@ class Device:
 
     def download(self, storage: Storage, dtype: DType, layout: Layout) -> NDArray[Any]:
         """A host copy of a contiguous layout. Raises the pending fault, if there is one."""
-        array = self.peek(storage, dtype, layout)
+        array = np.empty(layout.shape, dtype.numpy)
+        self.read_into(storage, layout.offset, array)
         self.fault_word.raise_if_set()
         return array
 
-    def peek(self, storage: Storage, dtype: DType, layout: Layout) -> NDArray[Any]:
-        """As `download`, but a pending fault stays pending: a plan must not stop half way."""
-        array = np.empty(layout.size, dtype.numpy)
-        if array.size:
-            self.engine.download(storage.buffer, layout.offset * dtype.itemsize, array.view(np.uint8))
-        return array.reshape(layout.shape)
+    def read_into(self, storage: Storage, offset: int, out: NDArray[Any]) -> None:
+        """Fill the contiguous `out`, from `offset` of its elements into the storage. A pending fault stays pending."""
+        if out.size:
+            self.engine.download(storage.buffer, offset * out.itemsize, out.reshape(-1).view(np.uint8))
 
     def synchronize(self) -> None:
         self.engine.synchronize()

@@ -172,23 +172,25 @@ class Trainer(ABC):
 
     def _take_step(self) -> None:
         indices = next(self._batches)
-        if not (share := len(indices)):
-            indices = pn.asarray([0])  # it counts for nothing, but not every layer takes an empty batch
-        *earlier, last = spans(len(indices), math.ceil(len(indices) / self._accumulate))
-        for part in earlier:
-            self._unread_loss = self._compiled_learn(indices[part], share, self._unread_loss, then_update=False)
-        self._unread_loss = self._compiled_learn(indices[last], share, self._unread_loss, then_update=True)
-        self._unread_examples += self.loader.whole_batch_size
+        share, whole = len(indices), self.loader.whole_batch_size
+        # All ranks take as many parts as the largest share, so that their random streams stay in step.
+        largest = math.ceil(whole / self.job.size)
+        for part in spans(largest, math.ceil(largest / self._accumulate)):
+            size = len(own := indices[part])
+            own = own if size else pn.asarray([0])  # it counts for nothing, but not every layer takes an empty batch
+            is_last = part.stop == largest
+            self._unread_loss = self._compiled_learn(own, size, share, self._unread_loss, then_update=is_last)
+        self._unread_examples += whole
         self.schedule.step()
         self.step += 1
 
-    def _learn(self, indices: pn.Tensor, share: int, total: pn.Tensor, *, then_update: bool) -> pn.Tensor:
-        """Add the gradients of these examples, out of this rank's `share` of a batch, and their losses to `total`."""
+    def _learn(self, indices: pn.Tensor, size: int, share: int, total: pn.Tensor, *, then_update: bool) -> pn.Tensor:
+        """Add the gradients of `size` examples, out of this rank's `share` of a batch, and their losses to `total`."""
         inputs, targets = self._examples(indices)
         loss = _cross_entropy(self.model(inputs), targets)
-        self.scaler.scale(loss * (len(indices) / max(share, 1))).backward()
-        if share:  # times the number of ranks, so that the mean of their totals gains the sum of their losses
-            total = total + self.job.size * len(indices) * loss.detach().astype(total.dtype)
+        self.scaler.scale(loss * (size and size / share)).backward()
+        if size:  # times the number of ranks, so that the mean of their totals gains the sum of their losses
+            total = total + self.job.size * size * loss.detach().astype(total.dtype)
         if then_update:
             self.job.average_gradients(self.model, examples=share)
             total = self.job.mean(total)
