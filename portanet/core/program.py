@@ -82,7 +82,7 @@ class Program:
             storages[result] = (self.device.read if step.action.is_parking else self.device.upload)(storages[result])
             return
         assert isinstance(step.action, HostCall)
-        readers = [partial(self.device.read_into, storages[buffer], offsets[buffer]) for buffer, _ in given]
+        readers = [partial(self.device._read_into, storages[buffer], offsets[buffer]) for buffer, _ in given]
         self.device.write(storages[result], step.action.function(*readers))
 
 

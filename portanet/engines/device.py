@@ -75,11 +75,11 @@ class Device:
     def download(self, storage: Storage, dtype: DType, layout: Layout) -> NDArray[Any]:
         """A host copy of a contiguous layout. Raises the pending fault, if there is one."""
         array = np.empty(layout.shape, dtype.numpy)
-        self.read_into(storage, layout.offset, array)
+        self._read_into(storage, layout.offset, array)
         self.fault_word.raise_if_set()
         return array
 
-    def read_into(self, storage: Storage, offset: int, out: NDArray[Any]) -> None:
+    def _read_into(self, storage: Storage, offset: int, out: NDArray[Any]) -> None:
         """Fill the contiguous `out`, from `offset` of its elements into the storage. A pending fault stays pending."""
         if out.size:
             self.engine.download(storage.buffer, offset * out.itemsize, out.reshape(-1).view(np.uint8))
