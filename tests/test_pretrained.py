@@ -28,7 +28,7 @@ def logits(model):
         return pn.jit(model)(pn.asarray(TOKENS)).numpy()
 
 
-def agrees_with_transformers(transformers, torch, folder, family, settings, dtype="float32"):
+def agrees_with_transformers(transformers, torch, folder, family, settings, dtype="float32", prompt_length=21):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, vocab_size=90, bos_token_id=None, eos_token_id=None, **settings)
     theirs = transformers.AutoModelForCausalLM.from_config(config)
@@ -41,8 +41,9 @@ def agrees_with_transformers(transformers, torch, folder, family, settings, dtyp
     assert not ours.training
     assert sum(each.size for each in ours.parameters() if each.requires_grad) == theirs.num_parameters()
     np.testing.assert_allclose(logits(ours), theirs(tokens).logits.detach().numpy(), atol=1e-4)
+    tokens = tokens[:, :prompt_length]
     expected = theirs.generate(tokens, attention_mask=torch.ones_like(tokens), max_new_tokens=12, do_sample=False)
-    assert ours.generate(TOKENS, 12).tolist() == expected.tolist()
+    assert ours.generate(tokens.numpy(), 12).tolist() == expected.tolist()
 
 
 @pytest.mark.parametrize(
@@ -51,7 +52,9 @@ def agrees_with_transformers(transformers, torch, folder, family, settings, dtyp
     ids=["gpt2", "llama"],
 )
 def test_language_models_match_transformers(each_engine, transformers, torch, tmp_path, family, settings, dtype):
-    agrees_with_transformers(transformers, torch, tmp_path, family, settings, dtype)
+    agrees_with_transformers(
+        transformers, torch, tmp_path, family, settings, dtype, prompt_length=1
+    )  # one program less
 
 
 @pytest.mark.parametrize(
