@@ -126,6 +126,8 @@ class Blocking:
                 B_RUNS_DEEP=product.b_runs_deep,
             ),
             transpose_square=template("transpose").splitlines(),
+            **dict(zip(("a_row", "a_along"), product.places_in_a(), strict=True)),
+            unroll=1 if self._tile_rows * self._tile_vectors >= 16 else 2,  # any more, and PoCL spills registers
             load_a_run=product.load_a(lanes),
             load_b_run=product.load_b(lanes),
             block_rows=writer.size("block_rows", block.rows),

@@ -94,6 +94,14 @@ class Product:
         """The element at `(k, column)`, and its neighbours along the operand's fast axis."""
         return self._load(self.spec.b, self._b, ["(k)", "(column)"], lanes)
 
+    def places_in_a(self) -> tuple[str, str]:
+        """The address of `row`, and how many elements on from there `k` lies."""
+        (rows, depth), batch = self._a, self.spec.a.strides[: len(self.batch)]
+        matrix = Operand(self.spec.a.slot, self.spec.a.dtype, (*batch, *map(_step, self._a)))
+        start = Point([*self._batch_coordinates, self._coordinate(rows, "(row)"), "0"], axis=_fast_axis(rows, depth))
+        step = "1" if _step(depth) == 1 else self.writer.size("a_depth_step", _step(depth))
+        return self.writer.address(matrix, start), f"{self._coordinate(depth, '(k)')} * {step}"
+
     def multiply_add(self, a: str, b: str, total: str) -> str:
         return f"fma({a}, {b}, {total})" if self.sum_dtype.is_float else f"{a} * {b} + {total}"
 
@@ -129,8 +137,7 @@ class Product:
 
     def _load(self, operand: Operand, nests: tuple[Nest, Nest], indices: list[str], lanes: int) -> str:
         axis, dialect = _fast_axis(*nests), self.writer.dialect(lanes)
-        steps = [nest.strides[0] if nest.is_flat else 1 for nest in nests]
-        matrix = Operand(operand.slot, operand.dtype, (*operand.strides[: len(self.batch)], *steps))
+        matrix = Operand(operand.slot, operand.dtype, (*operand.strides[: len(self.batch)], *map(_step, nests)))
         point = Point([*self._batch_coordinates, *map(self._coordinate, nests, indices)], lanes, axis)
         loaded = dialect.convert(self.writer.load(matrix, point), self.spec.dtype, self.sum_dtype)
         if lanes == 1 or nests[axis].is_flat:
@@ -157,6 +164,11 @@ def nests_of(spec: MatmulSpec | ContractionSpec) -> tuple[Shape, Shape, Shape]:
     if isinstance(spec, ContractionSpec):
         return spec.rows, spec.depth, spec.columns
     return spec.epilogue.shape[-2:-1], (spec.depth,), spec.epilogue.shape[-1:]
+
+
+def _step(nest: Nest) -> int:
+    """What its coordinate is multiplied by. That of several axes is already an offset."""
+    return nest.strides[0] if nest.is_flat else 1
 
 
 def _fast_axis(rows: Nest, columns: Nest) -> int:

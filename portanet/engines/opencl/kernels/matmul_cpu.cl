@@ -5,10 +5,13 @@
 // by every panel, with the tile of sums held in vector registers.
 //
 // The operands are read only through A, B, and A_RUN, B_RUN, which give LANES neighbours along the operand's fast axis.
+// If A needs no converting, it may be left unpacked, and read A_ALONG from where each A_ROW starts.
 // Packing absorbs transposes, strides, half precision and a convolution's windows, whose places come from tables. Past a
 // ragged edge it repeats the last row or column, whose sums are never stored, so the inner loop has no branch.
 #define A(row, k) ($load_a)
 #define B(k, column) ($load_b)
+#define A_ROW(row) ((__global const number *)($a_row))
+#define A_ALONG(k) ($a_along)
 #define A_RUN(row, k) ($load_a_run)
 #define B_RUN(k, column) ($load_b_run)
 typedef $number number;
@@ -102,14 +105,17 @@ for (index_t front = start; front < stop; front += $block_depth) {
                 #pragma unroll
                 for (int j = 0; j < TILE_VECTORS; j++) tile[i][j] = (vector)0;
             }
-            #pragma unroll 4
+            __global const number *a_starts[TILE_ROWS];
+            #pragma unroll
+            for (int i = 0; A_IN_PLACE && i < TILE_ROWS; i++) a_starts[i] = A_ROW(min(top + r + i, rows - 1));
+            #pragma unroll $unroll
             for (long k = 0; k < slab; k++) {
                 vector b[TILE_VECTORS];
                 #pragma unroll
                 for (int j = 0; j < TILE_VECTORS; j++) b[j] = vload$n(j, panel + k * TILE_COLUMNS);
                 #pragma unroll
                 for (int i = 0; i < TILE_ROWS; i++) {
-                    const vector a = (vector)(A_IN_PLACE ? A(min(top + r + i, rows - 1), front + k)
+                    const vector a = (vector)(A_IN_PLACE ? a_starts[i][A_ALONG(front + k)]
                                                          : a_tile[i * A_ROW_STEP + k * A_DEPTH_STEP]);
                     #pragma unroll
                     for (int j = 0; j < TILE_VECTORS; j++) tile[i][j] = $multiply_add;
@@ -135,6 +141,8 @@ for (index_t front = start; front < stop; front += $block_depth) {
 }
 #undef A
 #undef B
+#undef A_ROW
+#undef A_ALONG
 #undef A_RUN
 #undef B_RUN
 #undef PANEL
