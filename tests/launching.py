@@ -10,6 +10,9 @@ import pytest
 from portanet.distributed import JobError
 from portanet.distributed.local import LOCAL_ONLY, launcher
 
+# Without bytecode, compiling portanet's source would be most of a rank's work.
+_DEFAULTS = {"PORTANET_ENGINE": "cpu", "PYTHONWARNINGS": "error", "PYTHONDONTWRITEBYTECODE": None}
+
 
 def require_mpi(ranks=2):
     """Without MPI its tests fail in CI and are skipped, loudly, elsewhere."""
@@ -22,7 +25,7 @@ def require_mpi(ranks=2):
 @contextmanager
 def started(ranks, *arguments, cwd=None, **variables):
     """A variable that is None is unset."""
-    variables = os.environ | LOCAL_ONLY | {"PORTANET_ENGINE": "cpu", "PYTHONWARNINGS": "error"} | variables
+    variables = os.environ | LOCAL_ONLY | _DEFAULTS | variables
     with subprocess.Popen(
         [*require_mpi(ranks), sys.executable, *map(str, arguments)],
         env={name: str(value) for name, value in variables.items() if value is not None},

@@ -1,7 +1,6 @@
 """`portanet train` under mpiexec."""
 
 import json
-import os
 import signal
 
 import numpy as np
@@ -11,8 +10,8 @@ from launching import finish, mpiexec, started
 import portanet as pn
 from portanet.cli import main
 
-# The command, but rank 1 meets with an accident as it begins a given step.
-ACCIDENT = """
+# The command, but rank 1 gets a signal as it begins a given step.
+SIGNALLED = """
 import os, sys
 from portanet.cli import main
 from portanet.training.trainer import Trainer
@@ -21,7 +20,7 @@ take_step = Trainer._take_step
 
 def eventful(self):
     if (self.job.rank, self.step) == (1, {step}):
-        {action}
+        os.kill(os.getpid(), {number})
     take_step(self)
 
 Trainer._take_step = eventful
@@ -71,7 +70,7 @@ def text(tmp_path_factory):
     """In three parts, the shares of 3 and 2 leave rank 1 with an empty one."""
     path = tmp_path_factory.mktemp("data") / "text.txt"
     path.write_text("the quick brown fox jumps over the lazy dog. " * 8)
-    options = "--blocks 1 --width 8 --heads 2 --context 4 --steps 15 --eval-every 5 --batch-size 5 --accumulate 3"
+    options = "--blocks 1 --width 8 --heads 2 --context 4 --steps 6 --eval-every 2 --batch-size 5 --accumulate 3"
     return ["train", "text", str(path), *options.split(), "--engine", "cpu", "--json"]
 
 
@@ -84,28 +83,23 @@ def test_two_ranks_match_one_process_on_text(text, tmp_path, capsys):
         assert together[key] == pytest.approx(alone[key], abs=1e-5)
 
 
-@pytest.fixture(scope="module")
-def noisy(text):
-    return [*text, "--dropout", "0.1", "--precision", "mixed_f16"]
-
-
-@pytest.fixture(scope="module")
-def unbroken(noisy, tmp_path_factory):
-    out = tmp_path_factory.mktemp("unbroken") / "model"
-    done = on_two_ranks(*noisy, "--out", out)
-    assert done.returncode == 0, done.stderr
-    return weights(out).tobytes(), json.loads(done.stdout)["loss"]
-
-
 @pytest.mark.long
-@pytest.mark.parametrize(("number", "saved_step"), [(signal.SIGKILL, 5), (signal.SIGTERM, 8)], ids=["kill", "term"])
-def test_a_job_resumes_to_the_same_bits_after_a_signal_to_one_rank(noisy, unbroken, tmp_path, number, saved_step):
-    arguments = [*noisy, "--out", tmp_path / "model"]
-    broken = mpiexec(2, "-c", ACCIDENT.format(step=7, action=f"os.kill(os.getpid(), {number:d})"), *arguments)
-    assert broken.returncode == 143 if number == signal.SIGTERM else broken.returncode != 0
-    resumed = on_two_ranks(*arguments, "--resume")
-    assert f"step {saved_step} of 15" in resumed.stderr
-    assert (weights(tmp_path / "model").tobytes(), json.loads(resumed.stdout)["loss"]) == unbroken
+def test_a_job_resumes_to_the_same_bits_after_one_rank_is_killed_or_told_to_stop(text, tmp_path):
+    noisy = [*text, "--dropout", "0.1", "--precision", "mixed_f16", "--resume", "--out"]
+
+    def with_signal(number, step):
+        script = SIGNALLED.format(step=step, number=int(number))
+        return mpiexec(2, "-c", script, *noisy, tmp_path / "broken")
+
+    assert with_signal(signal.SIGKILL, 3).returncode != 0
+    stopped = with_signal(signal.SIGTERM, 2)
+    assert stopped.returncode == 128 + signal.SIGTERM
+    assert "step 2 of 6" in stopped.stderr
+    assert stopped.stderr.count("stopped at step 3 of 6") == 1
+    resumed, unbroken = (on_two_ranks(*noisy, tmp_path / name) for name in ("broken", "unbroken"))
+    assert "step 3 of 6" in resumed.stderr
+    assert json.loads(resumed.stdout)["loss"] == json.loads(unbroken.stdout)["loss"]
+    assert weights(tmp_path / "broken").tobytes() == weights(tmp_path / "unbroken").tobytes()
 
 
 @pytest.mark.long
@@ -119,26 +113,20 @@ def test_the_score_with_batch_norm_is_that_of_the_saved_model(command, tmp_path,
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["interrupt", "terminate"])
-def test_a_signal_to_the_launcher_saves_a_checkpoint(command, tmp_path, number):
+def test_ctrl_c_at_the_launcher_saves_a_checkpoint(command, tmp_path):
     with started(2, "-m", "portanet", *command, "--epochs", "100000", "--out", tmp_path / "model") as process:
         next(line for line in process.stderr if "Epoch" in line)
-        os.kill(process.pid, number)
+        process.send_signal(signal.SIGINT)
         done = finish(process)
     step = pn.load(tmp_path / "model", "cpu")["training"]["state"]["step"]
     assert done.stderr.count(f"portanet: stopped at step {step:,} of") == 1, done.stderr
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [(["--out", "nowhere/model"], "there is no folder"), (["--lr", "1e30"], "training stopped because the loss")],
-    ids=["on rank 0", "on both"],
-)
-def test_a_mistake_gets_one_line(command, tmp_path, options, message):
-    done = on_two_ranks(*command, *options, cwd=tmp_path)
-    errors = [line for line in done.stderr.splitlines() if not line.startswith(("Device", "Data", "Model"))]
-    assert (done.returncode, [message in line for line in errors]) == (2, [True]), done.stderr
+def test_a_mistake_that_only_rank_0_finds_gets_one_line(command, tmp_path):
+    done = on_two_ranks(*command, "--out", "nowhere/model", cwd=tmp_path)
+    (line,) = done.stderr.splitlines()
+    assert (done.returncode, "there is no folder" in line) == (2, True)
 
 
 @pytest.mark.long

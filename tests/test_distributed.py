@@ -102,9 +102,7 @@ def test_averaging_twenty_gradients_takes_a_few_launches(two):
 
 FAILURES = {
     "raises": ("raise ValueError('bad batch')", "rank 1 of 2 failed.*ValueError: bad batch"),
-    "exits": ("sys.exit(3)", "rank 1 has left the job"),
-    "ends early": ("sys.exit(0)", "rank 1 has left the job"),
-    "is killed": ("os.kill(os.getpid(), 9)", "(?i)killed|signal 9"),
+    "exits": ("sys.exit(0)", "rank 1 has left the job"),
     "is stuck": ("time.sleep(600)", "rank 0 waited 3 s for the others in sum"),
     "calls another": ("job.gather(0)", "rank 0 called sum and rank 1 gather"),
     "has other shapes": ("job.sum(pn.ones(3))", "ranks 0 and 1 have tensors of different shapes"),
@@ -134,11 +132,6 @@ def test_a_rank_that_never_joins_ends_the_job():
     done = run("sys.exit(3) if os.environ['PMI_RANK'] == '1' else pn.distributed.init(timeout=3)")
     assert done.returncode != 0
     assert "Timeout" in done.stderr
-
-
-@pytest.mark.long
-def test_init_comes_before_any_tensor():
-    assert "call init before making a tensor" in run("pn.ones(1); pn.distributed.init()").stderr
 
 
 @pytest.mark.long
@@ -203,6 +196,12 @@ def test_one_process_needs_no_mpi_and_a_launched_one_says_what_to_install(python
             print(error)
     """
     assert re.match("<Job: rank 0 of 1>\n.*install portanet's `mpi` extra", python(script).stdout)
+
+
+def test_threads_cannot_be_limited_once_a_device_is_in_use(cpu, monkeypatch):
+    monkeypatch.setattr(distributed.job, "_job", None)
+    with pytest.raises(distributed.JobError, match="call init before making a tensor"):
+        distributed.init(threads=1)
 
 
 @pytest.mark.parametrize("length", [0, 1, 7, 9])

@@ -7,7 +7,7 @@ import sysconfig
 
 from portanet.distributed.link import JobError
 
-# MPICH would otherwise offer its ranks on every network interface, even if they all share a machine.
+# The ranks then talk through shared memory, and open no port. MPICH's launcher still opens one of its own.
 LOCAL_ONLY = {"UCX_TLS": "self,sm", "FI_PROVIDER": "shm", "HYDRA_IFACE": "lo"}
 
 
