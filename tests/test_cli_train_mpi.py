@@ -75,10 +75,14 @@ def text(tmp_path_factory):
 
 
 @pytest.mark.long
-def test_two_ranks_match_one_process_on_text(text, tmp_path, capsys):
+def test_one_process_finishes_what_two_ranks_began_as_if_it_had_done_it_all(text, tmp_path, capsys):
     assert main([*text, "--out", str(tmp_path / "one")]) == 0
     alone = json.loads(capsys.readouterr().out)
-    together = json.loads(on_two_ranks(*text, cwd=tmp_path).stdout)
+    mpiexec(2, "-c", SIGNALLED.format(step=4, number=int(signal.SIGTERM)), *text, "--out", tmp_path / "two")
+    assert main([*text, "--out", str(tmp_path / "two"), "--resume"]) == 0
+    printed = capsys.readouterr()
+    assert "step 5 of 6" in printed.err
+    together = json.loads(printed.out)
     for key in "loss", "initial_validation_loss", "validation_loss":
         assert together[key] == pytest.approx(alone[key], abs=1e-5)
 
