@@ -165,6 +165,23 @@ def test_adapters_can_be_fine_tuned_in_turn(train):
     assert third["validation_loss"] == pytest.approx(validation_loss(third["out"], 8, 4), rel=1e-5)
 
 
+def test_no_model_that_the_base_needs_is_replaced(train, refusal):
+    train(f"{NEW} --steps 1 --out first")
+    train("--from first --steps 1 --out second")
+    assert "first, which this run reads" in refusal("train", "text", "poem.txt", "--from", "second", "--out", "first")
+    load_text_model("second")
+
+
+def test_only_an_earlier_run_is_replaced_in_a_folder_that_is_read(here, train, refusal):
+    add_tokenizer(publish(tiny("gpt2"), here / "base"))
+    Path("base/config.json").rename("blob")
+    Path("base/config.json").symlink_to(here / "blob")  # as in the hub's cache
+    for out in ["base/model.safetensors", "base/config.json"]:
+        assert "reads the folder base" in refusal("train", "text", "poem.txt", "--from", "base", "--out", out)
+    for _ in range(2):
+        train("--from base --lora 2 --steps 1 --context 8 --eval-batches 1 --out base/adapters")
+
+
 def test_the_files_of_version_1_still_open(generate):
     """The adapters were trained on another line, and name a base that is now only beside them."""
     assert generate(FIXTURES / "text-v1.safetensors", "añ") == LINE * 2

@@ -106,7 +106,7 @@ class Run:
         self._say(f"Data:   {data}")
         self._say(f"Model:  {model}, {_parameters(trainer)}, {self.precision}")
         if self.resume:
-            found = f"step {trainer.step:,} of {trainer.steps:,}" if self._saved_step is not None else "no file yet"
+            found = _place(trainer.step, trainer.steps) if self._saved_step is not None else "no file yet"
             self._say(f"Resume: {click.format_filename(self.out or '')}, {found}")
 
         started = self._saved_at = perf_counter()
@@ -145,12 +145,25 @@ class Run:
             require_plottable(self.plot)
             if self.out and os.path.realpath(self.out) == os.path.realpath(self.plot):
                 raise click.UsageError("Give --out and --plot different files.")
+        if self.out and self.out.exists():
+            self._require_replaceable(self.out, inputs)
+
+    def _require_replaceable(self, out: Path, inputs: list[Path | str]) -> None:
+        progress = checkpoints.progress(out)
+        target = Path(os.path.realpath(out))
+        folders = {*target.parents, *Path(os.path.realpath(out.parent), out.name).parents}  # it may be a link
         for each in inputs:
-            if self.out and os.path.realpath(self.out) == os.path.realpath(each):
+            read = Path(os.path.realpath(each))
+            if read == target:
                 raise click.UsageError(f"--out would replace {each}, which this run reads; name another file.")
-        if self.out and not self.resume and (place := checkpoints.unfinished_run(self.out)):
+            if read in folders and not progress:  # an earlier run's file is no part of a dataset or a base model
+                raise click.UsageError(
+                    f"--out would replace {out}, and this run reads the folder {each}; name another file."
+                )
+        if progress and progress[0] < progress[1] and not self.resume:
             raise click.ClickException(
-                f"{self.out} holds a run that stopped at {place}; add --resume to go on, or delete it to start again"
+                f"{out} holds a run that stopped at {_place(*progress)}; add --resume to go on, or delete it to start "
+                "again"
             )
 
     def _require_same_start(self, trainer: Trainer) -> None:
@@ -200,9 +213,8 @@ class Run:
                 trainer.require_sound()
             self._save(trainer)
         if stop:
-            place = f"step {trainer.step:,} of {trainer.steps:,}"
             outcome = f" and saved {self.out}; add --resume to go on" if self.out else ""
-            self._say(f"portanet: stopped at {place}{outcome}", err=True)
+            self._say(f"portanet: stopped at {_place(trainer.step, trainer.steps)}{outcome}", err=True)
             raise click.exceptions.Exit(128 + stop)  # as shells report a signal
 
     def _save(self, trainer: Trainer) -> None:
@@ -214,6 +226,10 @@ class Run:
     def _say(self, line: str, *, err: bool | None = None) -> None:
         if self.job.rank == 0:
             click.echo(line, err=self.as_json if err is None else err)
+
+
+def _place(step: int, steps: int) -> str:
+    return f"step {step:,} of {steps:,}"
 
 
 def _label(trainer: Trainer, step: int) -> str:

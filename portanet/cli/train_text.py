@@ -12,7 +12,7 @@ from portanet.cli.run import Run, run_options
 from portanet.data import read_text
 from portanet.models import LanguageModel, Tokenizer, text_file
 from portanet.models.characters import CharacterTokenizer
-from portanet.models.text import load_text_model
+from portanet.models.text import lineage, load_text_model
 from portanet.training.checkpoints import fingerprint
 from portanet.training.text import Corpus, TextTrainer, small_gpt
 
@@ -73,7 +73,7 @@ def text(
     shape = {name: options.pop(name) for name in _SHAPE}
     _check_model_options(source, rank, shape)
     run = Run(**options)
-    with run.started(file, source):
+    with run.started(file, *lineage(source)):
         if not (content := read_text(file)):
             raise click.ClickException(f"{file} is empty; give a file with some text")
         if source is None:

@@ -16,8 +16,21 @@ def load_text_model(source: str, precision: pn.Precision | str = "f32") -> tuple
     return _load(source, precision, ())
 
 
+def lineage(source: str | None) -> list[str]:
+    """The model that `source` names, the one that it was trained from, and so on. It needs them all to load."""
+    models: dict[str, str] = {}
+    while source is not None and (place := os.path.realpath(source)) not in models:
+        models[place] = source
+        source = text_file.base_of(Path(source)) if _is_a_file(source) else None
+    return list(models.values())
+
+
+def _is_a_file(source: str) -> bool:
+    return os.path.isfile(source) or source.endswith(".safetensors")  # noqa: PTH113  (Path.is_file can raise)
+
+
 def _load(source: str, precision: pn.Precision | str, built_on_it: tuple[str, ...]) -> tuple[LanguageModel, Tokenizer]:
-    if os.path.isfile(source) or source.endswith(".safetensors"):  # noqa: PTH113  (Path.is_file can raise)
+    if _is_a_file(source):
         if (place := os.path.realpath(source)) in built_on_it:
             raise FileFormatError(f"{source} has replaced a model that it was trained from; put that one back")
         return text_file.read(Path(source), precision, lambda base: _load(base, precision, (*built_on_it, place)))

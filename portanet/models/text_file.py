@@ -79,6 +79,14 @@ def read(
     return model.eval(), tokenizer
 
 
+def base_of(path: Path) -> str | None:
+    """The model that a file was trained from, if it was."""
+    match pn.load(path, "cpu"):
+        case {"kind": str(kind), "base": str(base)} if kind == KIND:
+            return _found(base, path)
+    return None
+
+
 def _found(base: str, path: Path) -> str:
     """A local model that has moved is looked for beside the file."""
     if not Path(base).is_absolute():

@@ -44,15 +44,15 @@ def resume(trainer: Trainer, settings: Settings, path: Path) -> None:
         raise FileFormatError(f"the checkpoint {path} is incomplete ({error}); use another copy") from error
 
 
-def unfinished_run(path: Path) -> str | None:
-    """How far the run in a file got, if the file holds one that is not over."""
+def progress(path: Path) -> tuple[int, int] | None:
+    """The steps that the run in a file has taken, and those that it has in all. None if there is no such run."""
     try:
         saved = pn.load(path, "cpu") if os.path.isfile(path) else None  # noqa: PTH113  (Path.is_file can raise)
     except pn.PortanetError:
         return None
     match saved:
-        case {"training": {"steps": int(steps), "state": {"step": int(step)}}} if step < steps:
-            return f"step {step:,} of {steps:,}"
+        case {"training": {"steps": int(steps), "state": {"step": int(step)}}}:
+            return step, steps
     return None
 
 
