@@ -89,4 +89,4 @@ def test_a_file_that_is_not_a_classifier(cpu, pictures, tmp_path, capsys):
     assert "not a safetensors file" in failure(capsys, pictures[0], pictures[1])
     for other in (pn.nn.Linear(2, 2).state_dict(), [1, 2], {"kind": pn.ones(2), "version": 1}):
         pn.save(other, path)
-        assert "give a file that `portanet train` saved" in failure(capsys, path, pictures[0])
+        assert "give a file that `portanet train mnist` or `train images` saved" in failure(capsys, path, pictures[0])

@@ -191,8 +191,11 @@ def test_missing_and_damaged_files(cpu, tmp_path):
     refused(tmp_path, "has no second.safetensors", MissingFileError)
     index.write_text('{"weight_map": {"wte.weight": "../other.safetensors"}}')
     refused(tmp_path, "outside its folder")
-    (tmp_path / "config.json").write_text("{")
-    refused(tmp_path, "does not hold a JSON object")
+    for content in ["{", "[" * 100_000, "9" * 5000]:
+        (tmp_path / "config.json").write_text(content)
+        refused(tmp_path, "does not hold a JSON object")
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2", "architectures": 5}', encoding="utf-8-sig")
+    refused(tmp_path, "the architecture 5 is not supported")
 
 
 def test_a_name_is_fetched_through_the_hub_client(cpu, tmp_path, monkeypatch):

@@ -31,8 +31,8 @@ class _Labeller(NamedTuple):
 def predict(model: str, images: tuple[str, ...], engine: str | None) -> int:
     """Label pictures with a trained model.
 
-    MODEL is a file that `portanet train` saved, or a ResNet on the Hugging Face hub or in a folder. Each IMAGE gets a
-    line with its path, label and confidence, separated by tabs.
+    MODEL is a file from `train mnist` or `train images`, or a ResNet on the Hugging Face hub or in a folder. Each IMAGE
+    gets a line with its path, label and confidence, separated by tabs.
     """
     status = 0
     with running_on(engine), pn.no_grad():

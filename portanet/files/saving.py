@@ -19,6 +19,7 @@ from portanet.core.transfer import upload
 from portanet.errors import DTypeError, FileAccessError, FileFormatError, MissingFileError, PortanetError
 from portanet.files.atomic import replacing
 from portanet.files.structure import put_together, take_apart
+from portanet.files.versions import require_readable
 
 FORMAT_VERSION = 1
 _VERSION, _OUTLINE, _CHECKSUM = "portanet.format", "portanet.outline", "portanet.crc32"
@@ -64,11 +65,8 @@ def _read(file: Any, path: Path, to_tensor: Callable[[NDArray[Any]], Tensor]) ->
     metadata = file.metadata() or {}
     if metadata.keys().isdisjoint({_VERSION, _OUTLINE, _CHECKSUM}):
         return {name: to_tensor(file.get_tensor(name)) for name in file.offset_keys()}
-    if (version := int(metadata[_VERSION])) > FORMAT_VERSION:
-        raise FileFormatError(
-            f"load: {path} has format version {version}, and this portanet reads up to {FORMAT_VERSION}; "
-            "upgrade portanet"
-        )
+    version = int(metadata[_VERSION])
+    require_readable(version, FORMAT_VERSION, f"load: {path} has format")
     if version < 1:
         raise ValueError(f"there is no format version {version}")
     checksums: dict[str, int] = {}

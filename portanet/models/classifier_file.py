@@ -11,6 +11,7 @@ from typing import Any
 
 import portanet as pn
 from portanet.errors import FileFormatError
+from portanet.files.versions import require_readable
 from portanet.models.architectures import ARCHITECTURES
 
 KIND = "portanet.image_classifier"
@@ -48,13 +49,11 @@ def read(path: str | os.PathLike[str]) -> Contents:
     saved = pn.load(path)
     match saved:
         case {"kind": str(kind), "version": int(version)} if kind == KIND:
-            if version > VERSION:
-                raise FileFormatError(
-                    f"{path} is a classifier of version {version}, and this portanet reads up to {VERSION}; "
-                    "upgrade portanet"
-                )
+            require_readable(version, VERSION, f"{path} is a classifier of")
             return _read_version_1(saved, path)
-    raise FileFormatError(f"{path} does not hold an image classifier; give a file that `portanet train` saved")
+    raise FileFormatError(
+        f"{path} does not hold an image classifier; give a file that `portanet train mnist` or `train images` saved"
+    )
 
 
 def _read_version_1(saved: Mapping[str, Any], path: str | os.PathLike[str]) -> Contents:

@@ -171,6 +171,7 @@ def _refuse_other_than(settings: Settings, section: str = "", /, **supported: ob
 
 
 def _refuse_other_heads(settings: Settings, *supported: str) -> None:
-    for name in settings.get("architectures") or []:
+    names = settings.get("architectures") or []
+    for name in names if isinstance(names, list) else [names]:
         if name not in supported:
             raise FileFormatError(f"the architecture {name} is not supported; use a {supported[0]}")

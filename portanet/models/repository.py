@@ -62,7 +62,7 @@ class Repository:
     def text(self, file: str) -> str:
         path = self.file(file)
         try:
-            return path.read_text(encoding="utf-8", errors="replace")
+            return path.read_text(encoding="utf-8-sig", errors="replace")
         except OSError as error:
             raise FileAccessError(f"cannot read {path}: {error.strerror}") from None
 
@@ -70,9 +70,10 @@ class Repository:
         """The object in a JSON file."""
         if not required and self.find(file) is None:
             return {}
+        text = self.text(file)
         try:
-            settings = json.loads(self.text(file))
-        except json.JSONDecodeError:
+            settings = json.loads(text)
+        except (RecursionError, ValueError):
             settings = None
         if not isinstance(settings, dict):
             raise FileFormatError(f"the {file} of {self} does not hold a JSON object; use another copy")

@@ -12,6 +12,7 @@ from typing import Any
 import portanet as pn
 from portanet import nn
 from portanet.errors import FileFormatError, MissingFileError
+from portanet.files.versions import require_readable
 from portanet.models.characters import CharacterTokenizer
 from portanet.models.gpt2 import GPT2, GPT2Config
 from portanet.models.language import LanguageModel
@@ -47,11 +48,9 @@ def read(
     """Adapters are merged into the weights."""
     saved = pn.load(path)
     match saved:
-        case {"kind": str(kind), "version": int(version)} if kind == KIND and version > VERSION:
-            raise FileFormatError(
-                f"{path} is a language model of version {version}, and this portanet reads up to {VERSION}; "
-                "upgrade portanet"
-            )
+        case {"kind": str(kind), "version": int(version)} if kind == KIND:
+            require_readable(version, VERSION, f"{path} is a language model of")
+    match saved:
         case {"kind": str(kind), "base": str(base)} if kind == KIND:
             model, tokenizer = load_base(_found(base, path))
             problem = f"does not fit the model that it was trained from, {base}, which must have changed"

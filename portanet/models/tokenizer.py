@@ -109,7 +109,8 @@ def _chat_template(repository: Repository, settings: Mapping[str, Any]) -> str |
         return repository.text("chat_template.jinja")
     template = settings.get("chat_template")
     if isinstance(template, list):  # several, each with a name
-        template = next((each.get("template") for each in template if each.get("name") == "default"), None)
+        named = (each for each in template if isinstance(each, dict))
+        template = next((each.get("template") for each in named if each.get("name") == "default"), None)
     return template if isinstance(template, str) else None
 
 

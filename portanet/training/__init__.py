@@ -1,3 +1,3 @@
-"""The loops behind `portanet train`. They use nothing but portanet's public API, and are not part of it."""
+"""The loops behind `portanet train`. They are not part of the public API."""
 
 __all__: list[str] = []

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 import portanet as pn
 from portanet.errors import ArgumentError, FileFormatError
+from portanet.files.versions import require_readable
 from portanet.training.trainer import Trainer
 
 VERSION = 1
@@ -28,11 +29,9 @@ def resume(trainer: Trainer, settings: Settings, path: Path) -> None:
     """Bring a new trainer to where the file's run was."""
     saved = pn.load(path)
     match saved:
-        case {"training": {"version": int(version)}} if version > VERSION:
-            raise FileFormatError(
-                f"{path} is a checkpoint of version {version}, and this portanet reads up to {VERSION}; "
-                "upgrade portanet"
-            )
+        case {"training": {"version": int(version)}}:
+            require_readable(version, VERSION, f"{path} is a checkpoint of")
+    match saved:
         case {"training": {"settings": dict(earlier), "state": dict(state)}}:
             _require_same(earlier, settings, path)
         case _:
