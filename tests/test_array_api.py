@@ -59,6 +59,7 @@ def test_einops(opencl):
         assert_array_equal(result, expected)
 
 
+@pytest.mark.long
 def test_scikit_learn(opencl):
     """It runs in a process of its own, because SciPy reads its switch on import."""
     environment = os.environ | {"SCIPY_ARRAY_API": "1", "PORTANET_ENGINE": opencl}

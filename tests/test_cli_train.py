@@ -127,6 +127,7 @@ def train_then_predict(arguments, capsys, engine, model, precision):
 @pytest.mark.parametrize(
     ("model", "precision"), [model_and_precision(*each) for each in product(ARCHITECTURES, PRESETS)]
 )
+@pytest.mark.long
 def test_each_model_trains_and_predicts_in_each_precision(quickly, capsys, cpu, model, precision):
     train_then_predict(quickly, capsys, cpu, model, precision)
 

@@ -30,6 +30,7 @@ def gpu(compute_units, max_group_size=256):
     return GpuSchedule(compute_units, vector_bytes=16, local_memory=32 << 10, max_group_size=max_group_size)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "schedule",
     [

@@ -133,6 +133,9 @@ class OpenCLDialect(Dialect):
         if self.inlines_exp and function in ("exp", "erf") and dtype is float32:
             return f"inline_{function}{self._n}({args[0]})"
         whole = f"{function}({', '.join(args)})"
+        if function == "tanh":  # PoCL's stops one unit short of ±1, which would leave a slope that is never 0
+            one, far = (self.literal(each, dtype) for each in (1, 10 if dtype is float32 else 20))
+            return f"fabs({args[0]}) > {far} ? copysign({one}, {args[0]}) : {whole}"
         if function not in ("sin", "cos", "tan") or self.lanes == 1 or dtype is not float32:
             return whole
         # One huge angle in a vector makes PoCL reduce all its lanes in a way that spoils the small ones.
