@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 
 from portanet.engines.codegen import KernelWriter, Pass, Point, Rows, Sweep, Total, block, fill, walk
 from portanet.engines.opencl.dialect import OpenCLDialect, storage_type
@@ -39,6 +40,8 @@ class RowLoops:
     lanes: int
     ahead: int = 0
     """How many elements ahead to prefetch. Of several sweeps the second does, having more work to overlap it with."""
+    abreast: int = 1
+    """How many rows to sweep side by side, if lanes share a row. The sweep must need no value of a row's own."""
 
     def body(self, work: Pass, *, span: int, share: int, block_rows: int) -> list[str]:
         writer, dtype = self.writer, self.rows.dtype
@@ -77,68 +80,72 @@ class RowLoops:
 
     def _sweep(self, sweep: Sweep, earlier: list[Total], ahead: int) -> list[str]:
         writer, dtype = self.writer, self.rows.dtype
-        lanes = self.lanes if sweep.can_vectorize else 1
-        if lanes_share_a_row(self.rows, self.lanes):
-            row_lanes, term_lanes = 1, 1 if sweep.combines_parts else lanes
-        else:
-            row_lanes, term_lanes = lanes, 1
+        lanes, is_shared = self.lanes if sweep.can_vectorize else 1, lanes_share_a_row(self.rows, self.lanes)
+        term_lanes = lanes if is_shared and not sweep.combines_parts else 1
 
-        def one_row(row: list[str], width: int) -> list[str]:
-            needed = [total for total in earlier if total.number in sweep.before.needs]
-            lines, known = self._read(needed, row, width)
-            before, values = sweep.before.run(writer, Point(row, width), known)
+        def some_rows(first: list[str], count: int) -> list[str]:
+            """`count` neighbouring rows: in the lanes of one vector, or else each with vectors of its own."""
+            width = 1 if is_shared else count
+            rows = [first, *([*first[:-1], f"({first[-1]} + {each})"] for each in range(1, count // width))]
+            lines, known = self._read([total for total in earlier if total.number in sweep.before.needs], first, width)
+            before, values = sweep.before.run(writer, Point(first, width), known)
 
-            def one_term(term: list[str], term_width: int) -> list[str]:
-                point = Point(row + term, max(width, term_width), -1 if row_lanes == 1 else len(row) - 1)
+            def one_term(number: int, term: list[str], term_width: int) -> list[str]:
+                point = Point(rows[number] + term, max(width, term_width), -1 if is_shared else len(first) - 1)
                 plain = OpenCLDialect(point.lanes)
                 recalled = {at: plain.load(f"kept_{at}", term[-1], "1", self.rows.dtype_of(at)) for at in sweep.recalls}
                 statements, results = sweep.visit(writer, point, {**values, **recalled})
-                running = "lanes_of" if term_width > 1 else "running"
+                running = f"{'lanes' if term_width > 1 else 'running'}{number}"
                 for total, each in zip(sweep.totals, results, strict=False):
                     statements.append(self._take_in(total, f"{running}_{total.name}", each, point.lanes))
                 for at, each in zip(sweep.keeps, results[len(sweep.totals) :], strict=True):
                     statements += plain.store(f"kept_{at}", term[-1], "1", self.rows.dtype_of(at), each)
-                return prefetches(writer, sweep.reads, point, ahead) + statements
+                return block("", prefetches(writer, sweep.reads, point, ahead) + statements)
 
-            lines += before + [self._declare(total, "running", width) for total in sweep.totals]
-            lines += [self._declare(total, "lanes_of", term_lanes) for total in sweep.totals if term_lanes > 1]
+            def each_row(term: list[str], term_width: int) -> list[str]:
+                return [line for number in range(len(rows)) for line in one_term(number, term, term_width)]
+
+            lines += before
+            for number, total in product(range(len(rows)), sweep.totals):
+                lines.append(self._declare(total, f"running{number}", width))
+                lines += [self._declare(total, f"lanes{number}", term_lanes)] if term_lanes > 1 else []
             lines += walk(
-                writer, sweep.shape, ("front", "back"), "p" if sweep.combines_parts else "r", term_lanes, one_term
+                writer, sweep.shape, ("front", "back"), "p" if sweep.combines_parts else "r", term_lanes, each_row
             )
-            so_far, names = self._read(sweep.totals, row, width)
-            lines += so_far
-            for total in sweep.totals:
-                running = f"running_{total.name}"
-                lines += self._fold(total, term_lanes) if term_lanes > 1 else []
-                lines.append(self._take_in(total, running, names[total.number], width))
-                lines += OpenCLDialect(width).store(total.name, self._place(row), "1", dtype, running)
+            for (number, row), total in product(enumerate(rows), sweep.totals):
+                running, (ending, names) = f"running{number}_{total.name}", self._read([total], row, width)
+                ending += (
+                    self._fold(total, f"lanes{number}_{total.name}", running, term_lanes) if term_lanes > 1 else []
+                )
+                ending.append(self._take_in(total, running, names[total.number], width))
+                lines += block(
+                    "", ending + OpenCLDialect(width).store(total.name, self._place(row), "1", dtype, running)
+                )
             return lines
 
         first, last = (
             ("0", writer.size("parts", sweep.shape[0])) if sweep.combines_parts else ("first_term", "last_term")
         )
-        stretch = stretch_of(
-            self.rows, self.lanes if sweep.can_vectorize or not lanes_share_a_row(self.rows, self.lanes) else 1
-        )
+        stretch = stretch_of(self.rows, lanes if is_shared else self.lanes)
         length = writer.size(f"stretch{len(earlier)}", stretch)
         return block(
             f"for (index_t front = {first}; front < {last}; front += {length})",
             [
                 f"const index_t back = min(front + {length}, (index_t){last});",
-                *walk(writer, self.rows.kept, ("top", "bottom"), "i", row_lanes, one_row),
+                *walk(writer, self.rows.kept, ("top", "bottom"), "i", self.abreast if is_shared else lanes, some_rows),
             ],
         )
 
-    def _fold(self, total: Total, lanes: int) -> list[str]:
+    def _fold(self, total: Total, wide: str, running: str, lanes: int) -> list[str]:
         """Fold the lanes in half until two are left, and take those into the row's running total."""
-        lines, wide = [], f"lanes_of_{total.name}"
+        lines = []
         while lanes > 2:
             lanes //= 2
             halves = self.writer.apply(total.reduction, self.rows.dtype, f"{wide}.lo", f"{wide}.hi", lanes=lanes)
             wide = f"folded{lanes}_{total.name}"
             lines.append(f"const {self.writer.dialect(lanes).type(self.rows.dtype)} {wide} = {halves};")
         last = [self.writer.dialect(2).lane(wide, lane, self.rows.dtype) for lane in range(2)]
-        return lines + [self._take_in(total, f"running_{total.name}", each, 1) for each in last]
+        return lines + [self._take_in(total, running, each, 1) for each in last]
 
     def _read(self, totals: Sequence[Total], row: list[str], lanes: int) -> tuple[list[str], dict[int, str]]:
         dialect, dtype = OpenCLDialect(lanes), self.rows.dtype

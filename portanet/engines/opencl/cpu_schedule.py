@@ -36,6 +36,8 @@ from portanet.layout import Shape, round_up
 _ELEMENTS_WORTH_A_THREAD = 16384
 _SHARES_PER_CORE = 4  # so that one slow core does not hold up the rest
 _SHORTEST_KEPT_ROW = 32
+_ROWS_ABREAST = 8
+_CACHE_PER_CORE = 32  # a core's own cache is about this fraction of them all
 _PREFETCH_DISTANCE = 1024
 _ELEMENTS_WORTH_A_PASS = 65536
 _ELEMENTS_IN_L1, _ELEMENTS_IN_L2 = 2048, 1 << 17
@@ -88,13 +90,20 @@ class CpuSchedule(Schedule):
         cost = sum(min(prod(sweep.shape), span) for sweep in work.sweeps)
         shares = -(-self.compute_units * _SHARES_PER_CORE // work.parts)
         share = max(_ELEMENTS_WORTH_A_THREAD // cost, -(-rows.count // shares))
-        writer, ahead = self.writer(rows.spec), 0
+        writer, ahead, abreast = self.writer(rows.spec), 0, 1
         if lanes_share_a_row(rows, self._lanes):
             block_rows = _ELEMENTS_IN_L1 // min(span, rows.length)
             if rows.length <= min(span, LONGEST_KEPT_ROW) and rows.reduced[-1] == rows.length >= _SHORTEST_KEPT_ROW:
                 work = rows.remembering(MOST_KEPT_VALUES)
                 block_rows = 1 if any(sweep.keeps for sweep in work.sweeps) else block_rows
-            if self._is_huge(rows.kept + rows.reduced):  # with several sweeps, the next block comes in during this one
+            is_plain = len(work.sweeps) == 1 and not work.sweeps[0].before.gives and rows.kept[-1] >= _ROWS_ABREAST
+            if is_plain and rows.count * rows.length > self.most_cached // _CACHE_PER_CORE:
+                # Such as a product with a vector. Memory serves several streams faster than one.
+                abreast = _ROWS_ABREAST
+                share, block_rows = round_up(share, abreast), round_up(max(block_rows, 1), abreast)
+            elif self._is_huge(
+                rows.kept + rows.reduced
+            ):  # with several sweeps, the next block comes in during this one
                 ahead = min(block_rows * rows.length, _ELEMENTS_IN_L2 // 4) if len(work.sweeps) > 1 else 0
                 ahead = max(ahead, _PREFETCH_DISTANCE)
         else:  # the wider a block, the longer the runs of memory that it reads
@@ -104,7 +113,9 @@ class CpuSchedule(Schedule):
                 round_up(max(_ELEMENTS_IN_L2 // cost, 4 * self._lanes), self._lanes) if rows.sweep_count > 1 else share
             )
         block_rows = min(max(block_rows, 1), MOST_ROWS_IN_A_BLOCK)
-        body = RowLoops(rows, writer, self._lanes, ahead).body(work, span=span, share=share, block_rows=block_rows)
+        body = RowLoops(rows, writer, self._lanes, ahead, abreast).body(
+            work, span=span, share=share, block_rows=block_rows
+        )
         return self.finish(rows.spec, writer, body, (-(-rows.count // share), work.parts))
 
     def tile_choices(self) -> list[CpuTiles]:
