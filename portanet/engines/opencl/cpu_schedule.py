@@ -37,6 +37,7 @@ _ELEMENTS_WORTH_A_THREAD = 16384
 _SHARES_PER_CORE = 4  # so that one slow core does not hold up the rest
 _SHORTEST_KEPT_ROW = 32
 _ROWS_ABREAST = 8
+_SHORTEST_STREAM = 2048  # bytes: shorter rows share a page, in which a processor follows only one stream
 _CACHE_PER_CORE = 32  # a core's own cache is about this fraction of them all
 _PREFETCH_DISTANCE = 1024
 _ELEMENTS_WORTH_A_PASS = 65536
@@ -100,6 +101,8 @@ class CpuSchedule(Schedule):
             if is_plain and rows.count * rows.length > self.most_cached // _CACHE_PER_CORE:
                 # Such as a product with a vector. Memory serves several streams faster than one.
                 abreast = _ROWS_ABREAST
+                if any(rows.length * each.dtype.itemsize < _SHORTEST_STREAM for each in work.sweeps[0].reads):
+                    ahead = abreast * rows.length
                 share, block_rows = round_up(share, abreast), round_up(max(block_rows, 1), abreast)
             elif self._is_huge(
                 rows.kept + rows.reduced
