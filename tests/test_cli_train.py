@@ -175,14 +175,47 @@ def test_a_device_without_float64_cannot_train_in_it_but_loads_the_result(quickl
     assert ImageClassifier.load("mnist.safetensors").precision == pn.Precision()
 
 
-def test_only_a_file_that_was_named_is_overwritten(quickly, here, capsys):
+def test_only_an_earlier_run_that_was_named_is_overwritten(quickly, here, capsys):
     (precious := here / "mnist.safetensors").write_text("precious")
     assert main(quickly) == 0
     assert "Saved the model as mnist-2.safetensors" in capsys.readouterr().out
     assert precious.read_text() == "precious"
-    assert main([*quickly, "--out", str(precious)]) == 0
-    assert ImageClassifier.load(precious).image_size == (4, 6)
-    assert {path.name for path in here.iterdir()} == {"mnist.safetensors", "mnist-2.safetensors"}
+    (here / "empty").touch()
+    for name in ("mnist-2.safetensors", "empty"):
+        assert main([*quickly, "--seed", "1", "--out", name]) == 0
+        assert pn.load(name)["training"]["settings"]["--seed"] == 1
+    assert {path.name for path in here.iterdir()} == {"mnist.safetensors", "mnist-2.safetensors", "empty"}
+
+
+def test_an_unrelated_file_is_refused_before_any_training(quickly, capsys):
+    fixtures = Path(__file__).parent / "fixtures"
+    Path("notes").write_text("precious")
+    pn.save({"weight": pn.ones(2)}, "weights")
+    Path("text").write_bytes((fixtures / "checkpoint-v1.safetensors").read_bytes())
+    Image.new("L", (4, 4)).save("photo.png")
+    Path("paper.pdf").write_text(f"%PDF-1.4 (portanet training curves) {'and much else ' * 1000}")
+    for option, name, which in [
+        ("--out", "notes", "no `portanet train` command saved"),
+        ("--out", "weights", "no `portanet train` command saved"),
+        ("--out", "text", "holds a model from train text"),
+        ("--plot", "photo.png", "no `portanet train` command drew"),
+        ("--plot", "paper.pdf", "no `portanet train` command drew"),
+    ]:
+        before = Path(name).read_bytes()
+        assert main([*quickly, option, name]) == 2
+        message = f"{option} would replace {name}, which {which}; name another file, or delete it first"
+        assert capsys.readouterr() == ("", f"portanet: error: {message}\n")
+        assert Path(name).read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    "name", ["a.png", *(pytest.param(name, marks=pytest.mark.long) for name in ["a.JPG", "a.svg", "a.pdf"])]
+)
+def test_an_earlier_plot_is_replaced(quickly, name):
+    assert main([*quickly, "--plot", name]) == 0
+    before = Path(name).read_bytes()
+    assert main([*quickly, "--plot", name, "--seed", "1"]) == 0
+    assert Path(name).read_bytes() != before
 
 
 @pytest.mark.parametrize(

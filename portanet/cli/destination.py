@@ -24,6 +24,12 @@ def require_writable(path: Path, what: str, option: str) -> None:
         raise FileAccessError(f"cannot save {what} as {path}: {problem}; name another file with {option}")
 
 
+def require_empty(path: Path, which: str, option: str) -> None:
+    """Protect a file that is not an earlier run's. An empty one, as `mktemp` makes, has nothing to lose."""
+    if path.stat().st_size:
+        raise FileAccessError(f"{option} would replace {path}, which {which}; name another file, or delete it first")
+
+
 def _problem(path: Path) -> str | None:
     if not path.parent.is_dir():
         return f"there is no folder {path.parent}"

@@ -1,16 +1,20 @@
 """Draws the curves of a training run. It needs the `plot` extra."""
 
+import os
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 import click
 
-from portanet.cli.destination import require_writable
+from portanet.cli.destination import require_empty, require_writable
 from portanet.errors import FileAccessError
 from portanet.files.atomic import replacing
 from portanet.training.trainer import Trainer
 
 _SUFFIXES = (".png", ".jpg", ".jpeg", ".svg", ".pdf")
+_MARK = "portanet training curves"  # in a plot's metadata, so that a later run, of any release, may replace it
+_BYTES_NEAR_AN_END = 8192
 
 
 def require_plottable(path: Path) -> None:
@@ -18,6 +22,8 @@ def require_plottable(path: Path) -> None:
     if path.suffix.lower() not in _SUFFIXES:
         raise click.ClickException(f"cannot tell the plot's format from {path}; end its name in {', '.join(_SUFFIXES)}")
     require_writable(path, "the plot", "--plot")
+    if path.exists() and not _is_marked(path):
+        require_empty(path, "no `portanet train` command drew", "--plot")
     try:
         import_module("matplotlib.figure")
     except ImportError as error:
@@ -50,6 +56,23 @@ def save_plot(trainer: Trainer, title: str, path: Path) -> None:
     loss_axes.set(xlim=(0, None), ylim=(0, None))
     try:
         with replacing(path) as draft:
-            figure.savefig(draft, format=path.suffix[1:].lower())
+            figure.savefig(draft, **_marked_format(path.suffix[1:].lower()))
     except OSError as error:
         raise FileAccessError(f"cannot save the plot as {path}: {error.strerror or error}") from error
+
+
+def _marked_format(name: str) -> dict[str, Any]:
+    """The options of `savefig`. Matplotlib writes no metadata to a JPEG, but Pillow can."""
+    mark = {"pil_kwargs": {"comment": _MARK}} if name in ("jpg", "jpeg") else {"metadata": {"Creator": _MARK}}
+    return {"format": name, **mark}
+
+
+def _is_marked(path: Path) -> bool:
+    """A PDF's metadata is near its end, and the others' near their start. A mark between is an embedded plot's."""
+    try:
+        with path.open("rb") as file:
+            if path.suffix.lower() == ".pdf":
+                file.seek(max(file.seek(0, os.SEEK_END) - _BYTES_NEAR_AN_END, 0))
+            return _MARK.encode() in file.read(_BYTES_NEAR_AN_END)
+    except OSError:
+        return False

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import click
 
 import portanet as pn
-from portanet.cli.destination import require_writable, unused_path
+from portanet.cli.destination import require_empty, require_writable, unused_path
 from portanet.cli.engine import default_device, engine_option, running_on, title
 from portanet.cli.options import PATH, positive
 from portanet.cli.plot import require_plottable, save_plot
@@ -94,8 +94,7 @@ class Run:
 
         `settings` are the command's own, which a resumed run must repeat. `data` and `model` are for the report.
         """
-        kind = "train mnist or train images" if trainer.counts_epochs else f"train {self._command}"
-        self._settings = {"command": kind, **settings, "--seed": self.seed, "--precision": self.precision}
+        self._settings = {"command": self._kind, **settings, "--seed": self.seed, "--precision": self.precision}
         if self.resume and self.out and self.out.exists():
             checkpoints.resume(trainer, self._settings, self.out)
             self._saved_step = trainer.step
@@ -137,14 +136,19 @@ class Run:
         if self.as_json:
             self._say(json.dumps(result), err=False)
 
+    @property
+    def _kind(self) -> str:
+        """The commands that may resume or replace one another's files."""
+        return "train mnist or train images" if self._command in ("mnist", "images") else f"train {self._command}"
+
     def _check_files(self, inputs: list[Path | str]) -> None:
         if self.resume and not self.out:
             raise click.UsageError("--resume needs --out, to name the checkpoint.")
         require_writable(self.out or unused_path(self._command), "the model", "--out")
         if self.plot:
-            require_plottable(self.plot)
             if self.out and os.path.realpath(self.out) == os.path.realpath(self.plot):
                 raise click.UsageError("Give --out and --plot different files.")
+            require_plottable(self.plot)
         if self.out and self.out.exists():
             self._require_replaceable(self.out, inputs)
 
@@ -160,10 +164,15 @@ class Run:
                 raise click.UsageError(
                     f"--out would replace {out}, and this run reads the folder {each}; name another file."
                 )
-        if progress and progress[0] < progress[1] and not self.resume:
+        if self.resume:  # which itself refuses all but this very run
+            return
+        if progress is None or progress.command != self._kind:
+            holder = f"holds a model from {progress.command}" if progress else "no `portanet train` command saved"
+            require_empty(out, holder, "--out")
+        elif progress.step < progress.steps:
             raise click.ClickException(
-                f"{out} holds a run that stopped at {_place(*progress)}; add --resume to go on, or delete it to start "
-                "again"
+                f"{out} holds a run that stopped at {_place(progress.step, progress.steps)}; add --resume to go on, or "
+                "delete it to start again"
             )
 
     def _require_same_start(self, trainer: Trainer) -> None:

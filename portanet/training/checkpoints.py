@@ -4,7 +4,7 @@ import os
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,14 @@ VERSION = 1
 
 Settings = Mapping[str, object]
 """All that decides a run's result, each under the name that its user knows."""
+
+
+class Progress(NamedTuple):
+    """The command that a run belongs to, the steps that it has taken, and those that it has in all."""
+
+    command: str
+    step: int
+    steps: int
 
 
 def save(trainer: Trainer, settings: Settings, path: Path) -> None:
@@ -43,15 +51,15 @@ def resume(trainer: Trainer, settings: Settings, path: Path) -> None:
         raise FileFormatError(f"the checkpoint {path} is incomplete ({error}); use another copy") from error
 
 
-def progress(path: Path) -> tuple[int, int] | None:
-    """The steps that the run in a file has taken, and those that it has in all. None if there is no such run."""
+def progress(path: Path) -> Progress | None:
+    """None if the file holds no run."""
     try:
         saved = pn.load(path, "cpu") if os.path.isfile(path) else None  # noqa: PTH113  (Path.is_file can raise)
     except pn.PortanetError:
         return None
     match saved:
-        case {"training": {"steps": int(steps), "state": {"step": int(step)}}}:
-            return step, steps
+        case {"training": {"settings": {"command": str(command)}, "steps": int(steps), "state": {"step": int(step)}}}:
+            return Progress(command, step, steps)
     return None
 
 
