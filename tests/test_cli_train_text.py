@@ -2,16 +2,17 @@ import json
 import math
 import re
 import shutil
+import zlib
 from pathlib import Path
 
 import numpy as np
 import pytest
-from tiny_models import add_tokenizer, publish, tiny
+from tiny_models import add_tokenizer, publish, published_weights, tiny, write
 
 import portanet as pn
 from portanet.cli import main
 from portanet.models.characters import CharacterTokenizer
-from portanet.models.text import load_text_model
+from portanet.models.text import checksum_of, load_text_model
 from portanet.nn import functional as F
 from portanet.training import text as text_training
 
@@ -145,8 +146,8 @@ def test_fine_tuning(here, train, generate, monkeypatch, family, options):
     result = train(f"--from base {options} --steps 8 --context 16 --lr 0.02")
     assert result["initial_validation_loss"] == pytest.approx(validation_loss("base", 16, 4), rel=1e-4)
     assert result["validation_loss"] < result["initial_validation_loss"] - 0.5
-    saved = pn.load("text.safetensors")
-    assert saved.keys() == {"kind", "version", "base", "adapters" if options else "weights", "training"}
+    saved, own = pn.load("text.safetensors"), {"adapters", "base_checksum"} if options else {"weights"}
+    assert saved.keys() == {"kind", "version", "base", "training"} | own
     assert saved["training"]["state"].keys() == {"step", "stretches", "scores"}
     assert all(".lora." in name for name in saved.get("adapters", []))
 
@@ -206,9 +207,34 @@ def test_adapters_need_their_base(train, refusal):
     adapters = shutil.copy(FIXTURES / "adapters-v1.safetensors", ".")
     assert "text-v1.safetensors, which is gone" in refusal("generate", adapters, "a")
     train(f"{NEW} --steps 1 --width 4 --out text-v1.safetensors")
-    assert "does not fit the model that it was trained from" in refusal("generate", adapters, "a")
+    assert "for other weights than text-v1.safetensors has now" in refusal("generate", adapters, "a")
     shutil.copy(adapters, "text-v1.safetensors")
     assert "has replaced a model that it was trained from" in refusal("generate", adapters, "a")
+
+
+def test_adapters_refuse_a_base_of_the_same_shape_with_other_weights(here, train, generate, refusal):
+    weights = published_weights(tiny("gpt2"))
+    add_tokenizer(publish(tiny("gpt2"), here / "base", weights))
+    options = "--from base --lora 2 --steps 1 --context 8 --eval-batches 1 --precision bf16 --out adapters --resume"
+    train(options)
+    publish(tiny("gpt2"), here / "base", {f"transformer.{name}": array for name, array in weights.items()})
+    generate("adapters", "a", "-n", "1", "--precision", "f16")
+
+    publish(tiny("gpt2"), here / "base", weights | {"h.1.mlp.c_fc.weight": weights["h.1.mlp.c_fc.weight"] * 1.001})
+    assert re.search("other weights than .*base has now; put back", refusal("generate", "adapters", "a"))
+    assert "the checksum of the weights in --from was" in refusal("train", "text", "poem.txt", *options.split())
+
+
+def test_the_checksum_that_files_hold_never_changes(here):
+    """Whole numbers below 256 are the same in every dtype."""
+    weights = {"h.0.weight": np.arange(200).reshape(20, 10), "bias": np.arange(3)}
+    rows = weights["h.0.weight"][[0, 2, 5, 7, 10, 12, 15, 17]]
+    expected = zlib.crc32(
+        b"bias" + weights["bias"].astype("<f4").tobytes() + b"h.0.weight" + rows.astype("<f4").tobytes()
+    )
+    for dtype in (pn.float32, pn.bfloat16):
+        write(here / "base", {}, {name: array.astype(dtype.numpy) for name, array in weights.items()})
+        assert checksum_of("base") == f"{expected:08x}"
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from portanet.cli.run import Run, run_options
 from portanet.data import read_text
 from portanet.models import LanguageModel, Tokenizer, text_file
 from portanet.models.characters import CharacterTokenizer
-from portanet.models.text import lineage, load_text_model
+from portanet.models.text import checksum_of, lineage, load_text_model
 from portanet.training.checkpoints import fingerprint
 from portanet.training.text import Corpus, TextTrainer, small_gpt
 
@@ -93,6 +93,7 @@ def text(
         trainer = TextTrainer(model, origin, corpus, **plan, seed=run.seed, accumulate=accumulate)
         flags = {"from": origin.get("base"), "lora": rank, **plan, **shape}
         settings = {f"--{name.replace('_', '-')}": value for name, value in flags.items()}
+        settings["the checksum of the weights in --from"] = origin.get("base_checksum")
         result = run.train(
             trainer,
             {"the text": fingerprint(corpus.train, corpus.validation), **settings},
@@ -124,4 +125,6 @@ def _pretrained(source: str, rank: int | None, precision: str) -> Start:
     model, tokenizer = load_text_model(source, precision)
     if model.precision.ternary:
         raise click.ClickException("ternary weights cannot be fine-tuned; use a model and a --precision of floats")
-    return nn.add_lora(model, rank) if rank else model.requires_grad_(), tokenizer, text_file.based_on(source)
+    if rank is None:
+        return model.requires_grad_(), tokenizer, text_file.based_on(source)
+    return nn.add_lora(model, rank), tokenizer, {**text_file.based_on(source), "base_checksum": checksum_of(source)}

@@ -16,7 +16,7 @@ from portanet.models.language import LanguageModel
 from portanet.models.llama import Llama, LlamaConfig
 from portanet.models.repository import Repository
 from portanet.models.resnet import ResNet, ResNetConfig
-from portanet.models.weights import list_weights, load_weights
+from portanet.models.weights import Stored, checksum, list_weights, load_weights, sample
 
 Settings = Mapping[str, Any]
 C = TypeVar("C", GPT2Config, LlamaConfig)
@@ -52,10 +52,19 @@ def from_pretrained(
     return model.eval()
 
 
+def published_checksum(name_or_folder: str) -> str:
+    """Tells one set of weights from another, however they are sharded, by a sample of each."""
+    return checksum(sample(_weights(Repository(name_or_folder))))
+
+
+def _weights(repository: Repository) -> dict[str, Stored]:
+    stored = list_weights(repository)
+    return {_PREFIX.sub("", key): each for key, each in stored.items() if not _NOT_A_WEIGHT.search(key)}
+
+
 def _load(repository: Repository, settings: Settings) -> nn.Module:
     build, config = _read_config(settings)  # first, so that nothing large is fetched for a model that is refused
-    stored = list_weights(repository)
-    weights = {_PREFIX.sub("", key): each for key, each in stored.items() if not _NOT_A_WEIGHT.search(key)}
+    weights = _weights(repository)
     if getattr(config, "tie_word_embeddings", False) and (head := weights.pop("lm_head.weight", None)):
         weights.setdefault("wte.weight" if build is GPT2 else "embed_tokens.weight", head)  # either may be the one kept
     model: nn.Module = nn.utils.skip_init(build, config)

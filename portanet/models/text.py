@@ -1,13 +1,14 @@
 """Finds the model and the tokenizer that a command's MODEL argument names."""
 
 import os
+from functools import partial
 from pathlib import Path
 
 import portanet as pn
 from portanet.errors import ArgumentError, FileFormatError
 from portanet.models import text_file
 from portanet.models.language import LanguageModel
-from portanet.models.pretrained import from_pretrained
+from portanet.models.pretrained import from_pretrained, published_checksum
 from portanet.models.tokenizer import Tokenizer, load_tokenizer
 
 
@@ -25,6 +26,11 @@ def lineage(source: str | None) -> list[str]:
     return list(models.values())
 
 
+def checksum_of(source: str) -> str:
+    """Stands for the weights of a model that loads. It comes from the files, so no engine or precision changes it."""
+    return text_file.checksum_of(Path(source)) if _is_a_file(source) else published_checksum(source)
+
+
 def _is_a_file(source: str) -> bool:
     return os.path.isfile(source) or source.endswith(".safetensors")  # noqa: PTH113  (Path.is_file can raise)
 
@@ -33,7 +39,8 @@ def _load(source: str, precision: pn.Precision | str, built_on_it: tuple[str, ..
     if _is_a_file(source):
         if (place := os.path.realpath(source)) in built_on_it:
             raise FileFormatError(f"{source} has replaced a model that it was trained from; put that one back")
-        return text_file.read(Path(source), precision, lambda base: _load(base, precision, (*built_on_it, place)))
+        load_base = partial(_load, precision=precision, built_on_it=(*built_on_it, place))
+        return text_file.read(Path(source), precision, load_base, checksum_of)
     model = from_pretrained(source, precision)
     if not isinstance(model, LanguageModel):
         raise ArgumentError(f"{source} is a {type(model).__name__}, not a language model; try `portanet predict`")

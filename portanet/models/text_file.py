@@ -17,6 +17,7 @@ from portanet.models.characters import CharacterTokenizer
 from portanet.models.gpt2 import GPT2, GPT2Config
 from portanet.models.language import LanguageModel
 from portanet.models.tokenizer import Tokenizer
+from portanet.models.weights import checksum
 
 KIND = "portanet.language_model"
 VERSION = 1
@@ -43,7 +44,10 @@ def laid_out(model: LanguageModel, origin: Origin) -> dict[str, Any]:
 
 
 def read(
-    path: Path, precision: pn.Precision | str, load_base: Callable[[str], tuple[LanguageModel, Tokenizer]]
+    path: Path,
+    precision: pn.Precision | str,
+    load_base: Callable[[str], tuple[LanguageModel, Tokenizer]],
+    checksum_of_base: Callable[[str], str],
 ) -> tuple[LanguageModel, Tokenizer]:
     """Adapters are merged into the weights."""
     saved = pn.load(path)
@@ -52,7 +56,12 @@ def read(
             require_readable(version, VERSION, f"{path} is a language model of")
     match saved:
         case {"kind": str(kind), "base": str(base)} if kind == KIND:
-            model, tokenizer = load_base(_found(base, path))
+            model, tokenizer = load_base(found := _found(base, path))
+            if "base_checksum" in saved and saved["base_checksum"] != checksum_of_base(found):
+                raise FileFormatError(
+                    f"{path} holds adapters for other weights than {found} has now; put back the model that they were "
+                    "trained on, or train them again"
+                )
             problem = f"does not fit the model that it was trained from, {base}, which must have changed"
         case {"kind": str(kind), "gpt2": dict(config), "characters": str(characters)} if kind == KIND:
             problem = "has settings and weights that do not make a model"
@@ -84,6 +93,12 @@ def base_of(path: Path) -> str | None:
         case {"kind": str(kind), "base": str(base)} if kind == KIND:
             return _found(base, path)
     return None
+
+
+def checksum_of(path: Path) -> str:
+    """Of the file's own weights. Adapters answer for their base's when they are read."""
+    saved = pn.load(path, "cpu")
+    return checksum(saved["adapters" if "adapters" in saved else "weights"])
 
 
 def _found(base: str, path: Path) -> str:

@@ -1,13 +1,16 @@
 """Fills a model from safetensors files, a few megabytes at a time, so that there is never a second copy of it."""
 
-from collections.abc import Callable, Iterator
+import zlib
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors
+from numpy.typing import NDArray
 
 import portanet as pn
 from portanet import nn
@@ -17,6 +20,7 @@ from portanet.models.repository import Repository
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _ELEMENTS_AT_A_TIME = 1 << 22
 _PLAIN_DTYPES = {"F16", "BF16", "F32", "F64", "I64"}  # the last is for a batch norm's count
+_ROWS_IN_A_SAMPLE = 8  # saved checksums depend on it
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,30 @@ def load_weights(model: nn.Module, weights: dict[str, Stored], is_transposed: Ca
     for name, stored in weights.items():
         _fill(own[name], stored, is_transposed(name))
     model.requires_grad_(True)
+
+
+def sample(weights: Mapping[str, Stored]) -> dict[str, NDArray[Any]]:
+    """A few evenly spaced rows of each matrix, and the whole of each vector, as they are stored."""
+    samples = {}
+    for path in {stored.path for stored in weights.values()}:
+        with _opened(path) as file:
+            samples |= {name: _sampled(file, stored) for name, stored in weights.items() if stored.path == path}
+    return samples
+
+
+def checksum(arrays: Mapping[str, Any]) -> str:
+    """A CRC-32 of each name, in order, and its values as float32. Files hold it, so it must never change."""
+    total = 0
+    for name in sorted(arrays):
+        total = zlib.crc32(np.ascontiguousarray(arrays[name], "<f4").data, zlib.crc32(name.encode(), total))
+    return f"{total:08x}"
+
+
+def _sampled(file: Any, stored: Stored) -> Any:
+    if len(stored.shape) < 2:
+        return file.get_tensor(stored.key)
+    rows = [stored.shape[0] * part // _ROWS_IN_A_SAMPLE for part in range(_ROWS_IN_A_SAMPLE)]
+    return np.concatenate([file.get_slice(stored.key)[row : row + 1] for row in rows])
 
 
 def _fill(tensor: pn.Tensor, stored: Stored, is_transposed: bool) -> None:
