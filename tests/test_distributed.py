@@ -128,10 +128,23 @@ def test_a_rank_that_fails_ends_the_job(name):
 
 
 @pytest.mark.long
-def test_a_rank_that_never_joins_ends_the_job():
-    done = run("sys.exit(3) if os.environ['PMI_RANK'] == '1' else pn.distributed.init(timeout=3)")
+@pytest.mark.parametrize(
+    ("action", "timeout", "message"),
+    [
+        ("__import__('time').sleep(600)", 1, "not every rank joined the job within 1 s"),
+        pytest.param(
+            "sys.exit(3)",
+            1800,
+            "1 of this machine's ranks exited before joining",
+            marks=pytest.mark.skipif(not Path("/proc/thread-self/children").exists(), reason="needs Linux's list"),
+        ),
+    ],
+)
+def test_a_rank_that_never_joins_ends_the_job(action, timeout, message):
+    done = run(f"{action} if os.environ['PMI_RANK'] == '1' else pn.distributed.init(timeout={timeout})")
     assert done.returncode != 0
-    assert "Timeout" in done.stderr
+    assert f"portanet: error: distributed.init: {message}" in done.stderr
+    assert "Traceback" not in done.stderr
 
 
 @pytest.mark.long

@@ -5,7 +5,6 @@ what it has come for in a note of one fixed size. A rank that exits says that to
 """
 
 import atexit
-import faulthandler
 import os
 import sys
 import time
@@ -16,12 +15,12 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
+from portanet.distributed.watchdog import watched
 from portanet.errors import PortanetError
 
 _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")  # MPICH, Intel MPI and Slurm; Open MPI
 _NOTE = np.dtype([("call", "S20"), ("fingerprint", "u4"), ("number", "f8"), ("flag", "i8")])
 _LEAVING = "exit"
-_STANDARD_ERROR = 2
 _SECONDS_TO_START = 120
 _SECONDS_OF_SPINNING = 0.002  # on a busy machine, giving up the core costs more than this
 _LONGEST_NAP = 0.02
@@ -42,28 +41,19 @@ def connect(timeout: float) -> "Link | None":
     if size == 1 or (size is None and "PMIX_RANK" not in os.environ):
         return None
     try:
-        mpi = _start_mpi_with_all_ranks(min(timeout, _SECONDS_TO_START))
+        with watched(min(timeout, _SECONDS_TO_START)):
+            from mpi4py import MPI  # which returns once every rank has come
     except (ImportError, RuntimeError) as error:  # the second if it finds no MPI library
         raise JobError(
             f"an MPI launcher started this process, but MPI does not load ({str(error).splitlines()[0]}); "
             "install portanet's `mpi` extra"
         ) from None
-    if size not in (None, mpi.COMM_WORLD.size):
+    if size not in (None, MPI.COMM_WORLD.size):
         raise JobError(
-            f"the launcher started {size} ranks, but {mpi.get_vendor()[0]} sees {mpi.COMM_WORLD.size}; "
+            f"the launcher started {size} ranks, but {MPI.get_vendor()[0]} sees {MPI.COMM_WORLD.size}; "
             "use the mpiexec that belongs to the MPI library that mpi4py loads"
         )
-    return Link(mpi, timeout) if mpi.COMM_WORLD.size > 1 else None
-
-
-def _start_mpi_with_all_ranks(seconds: float) -> Any:
-    """MPICH waits for ever for a rank that died before it got here, and only a thread outside Python can end that."""
-    faulthandler.dump_traceback_later(seconds, exit=True, file=_STANDARD_ERROR)
-    try:
-        from mpi4py import MPI
-    finally:
-        faulthandler.cancel_dump_traceback_later()
-    return MPI
+    return Link(MPI, timeout) if MPI.COMM_WORLD.size > 1 else None
 
 
 class Link:
