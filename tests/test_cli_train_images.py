@@ -55,6 +55,14 @@ def test_a_grey_model_reads_either_polarity(tmp_path, capsys):
     assert labels_of(capsys, model, *sorted(tmp_path.glob("*.png"))) == ["across", "down"] * 2
 
 
+@pytest.mark.parametrize(("size", "status"), [((1, 1), 2), ((2, 2), 2), ((1, 3), 0)])
+def test_the_cnn_refuses_images_that_it_would_pool_to_one_pixel(tmp_path, capsys, size, status):
+    np.savez(data := tmp_path / "dots.npz", x=np.zeros((10, *size), np.uint8), y=[0, 1] * 5)
+    options = ["--model", "cnn", "--epochs", "1", "--batch-size", "1", "--out", str(tmp_path / "model")]
+    assert main(["train", "images", str(data), *options]) == status
+    assert ("the cnn needs a side of at least 3; use --model mlp" in capsys.readouterr().err) == bool(status)
+
+
 def test_it_has_the_options_of_train_mnist():
     ours, theirs = ({each.opts[0] for each in command.params} for command in (train_images, train_mnist))
     assert ours ^ theirs == {"path", "--data", "--download"}
