@@ -227,3 +227,12 @@ def test_a_name_is_fetched_through_the_hub_client(cpu, tmp_path, monkeypatch):
     with pytest.raises(ImportError, match="hub extra"):
         from_pretrained("someone/model")
     assert from_pretrained(tmp_path).config == model.config
+
+
+def test_a_language_model_that_lacks_a_part_cannot_be_built():
+    class Headless(pn.models.LanguageModel):
+        def embed(self, tokens, positions):
+            return tokens
+
+    with pytest.raises(TypeError, match=r"abstract.*blocks.*head"):
+        Headless()

@@ -1,5 +1,6 @@
 """What GPT-2 and Llama share: the way from tokens through the blocks to logits, and generating text."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -22,10 +23,10 @@ ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
 }
 
 
-class LanguageModel(nn.Module):
+class LanguageModel(nn.Module, ABC):
     """Maps tokens, (batch, length), to the logits of the token that follows each, (batch, length, vocab_size).
 
-    A subclass has `embed`, `blocks` and `head`. Its blocks are called as `block(x, positions, layer_cache)`.
+    A subclass defines `embed`, `blocks` and `head`.
     """
 
     context_length: int
@@ -37,14 +38,17 @@ class LanguageModel(nn.Module):
     checkpoint_activations: bool = False
     """Whether the backward pass recomputes each block's activations, as `nn.checkpoint` does, to save memory."""
 
+    @abstractmethod
     def embed(self, tokens: pn.Tensor, positions: pn.Tensor) -> pn.Tensor:
-        raise NotImplementedError
+        """The first block's input, (batch, length, width), from the tokens and their positions, (length,)."""
 
+    @abstractmethod
     def blocks(self) -> Iterable[nn.Module]:
-        raise NotImplementedError
+        """The blocks, in order. Each is called as `block(x, positions, layer_cache)`."""
 
+    @abstractmethod
     def head(self, x: pn.Tensor) -> pn.Tensor:
-        raise NotImplementedError
+        """The logits, (..., vocab_size), from the last block's output, (..., width)."""
 
     def forward(
         self,

@@ -65,7 +65,7 @@ def load_weights(model: nn.Module, weights: dict[str, Stored], is_transposed: Ca
 
 def sample(weights: Mapping[str, Stored]) -> dict[str, NDArray[Any]]:
     """A few evenly spaced rows of each matrix, and the whole of each vector, as they are stored."""
-    samples = {}
+    samples: dict[str, NDArray[Any]] = {}
     for path in {stored.path for stored in weights.values()}:
         with _opened(path) as file:
             samples |= {name: _sampled(file, stored) for name, stored in weights.items() if stored.path == path}
