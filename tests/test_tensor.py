@@ -3,6 +3,7 @@
 import copy
 import itertools
 import pickle
+from operator import methodcaller
 
 import array_api_strict
 import ml_dtypes
@@ -118,6 +119,26 @@ def test_methods_take_shapes_in_every_form():
     assert_array_equal(x[:1, :, :1].squeeze(), host[0, :, 0])
     assert_array_equal(x.max(1, keepdims=True), host.max(1, keepdims=True))
     assert [row.tolist() for row in x] == host.tolist()
+
+
+@pytest.mark.parametrize("name", ["argmin", "any", "all"])
+def test_reducing_methods_match_numpys(cpu, run, name):
+    host = np.array([[2, 0, 0], [3, 1, 4], [0, 0, 0]])
+    for reduce in [methodcaller(name), methodcaller(name, 1), methodcaller(name, axis=0, keepdims=True)]:
+        assert_array_equal(run(reduce)(pn.asarray(host)).numpy(), reduce(host), strict=True)
+    assert getattr(np, name)(pn.asarray(host)).item() == getattr(np, name)(host)
+    with pytest.raises(pn.PortanetError, match="axis"):
+        methodcaller(name, dim=0)(pn.asarray(host))
+
+
+def test_requires_grad_is_also_a_method(cpu):
+    x = pn.asarray([1.0, 2.0])
+    assert x.requires_grad_() is x
+    (x * x).sum().backward()
+    assert x.grad.tolist() == [2, 4]
+    assert not x.requires_grad_(False).requires_grad
+    with pytest.raises(TypeError, match="has no gradient"):
+        pn.arange(2).requires_grad_()
 
 
 def test_views_launch_nothing_and_take_no_memory():

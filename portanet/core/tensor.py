@@ -117,6 +117,11 @@ class Tensor:
             raise GradientError("requires_grad: this tensor was computed from one that needs a gradient; use detach()")
         live._origin = (live._origin or Origin(Leaf(live))) if wanted else None
 
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Set `requires_grad`, and return this tensor."""
+        self.requires_grad = requires_grad
+        return self
+
     @property
     def grad(self) -> Tensor | None:
         """What `backward` has added up, for a tensor that was made with `requires_grad`."""
@@ -279,6 +284,15 @@ class Tensor:
 
     def argmax(self, axis: int | None = None, **options: Any) -> Tensor:
         return ops.reductions.argmax(self, axis=axis, **_given(options))
+
+    def argmin(self, axis: int | None = None, **options: Any) -> Tensor:
+        return ops.reductions.argmin(self, axis=axis, **_given(options))
+
+    def any(self, axis: Axes = None, **options: Any) -> Tensor:
+        return ops.statistics.any(self, axis=axis, **_given(options))
+
+    def all(self, axis: Axes = None, **options: Any) -> Tensor:
+        return ops.statistics.all(self, axis=axis, **_given(options))
 
     # Operators
 

@@ -20,11 +20,12 @@ if TYPE_CHECKING:
         products,
         reductions,
         rounding,
+        statistics,
         views,
         writes,
     )
 
     __all__ = [
         "arithmetic", "bits", "casting", "creation", "gradients", "indexing", "inspection", "logic", "operands",
-        "powers", "products", "reductions", "rounding", "views", "writes",
+        "powers", "products", "reductions", "rounding", "statistics", "views", "writes",
     ]  # fmt: skip
