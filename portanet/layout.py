@@ -116,4 +116,5 @@ def reach(shape: Shape, strides: Strides) -> int:
 
 
 def round_up(value: int, multiple: int) -> int:
+    """The least multiple of `multiple` that is not below `value`."""
     return -(-value // multiple) * multiple

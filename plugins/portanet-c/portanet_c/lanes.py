@@ -17,7 +17,3 @@ def each_lane(lanes: int, lines: list[str]) -> list[str]:
 def moved(coordinates: Sequence[str], lanes: int) -> Point:
     """Inside `each_lane`, the point that is `lane` steps on from `coordinates`, along the last axis."""
     return Point(coordinates if lanes == 1 else [*coordinates[:-1], f"({coordinates[-1]} + lane)"])
-
-
-def round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import portanet as pn
 from portanet.engines import MatmulSpec, Operand
-from portanet.engines.codegen import WORKSPACE, KernelWriter, Point, can_vectorize, fill, unravel, walk
+from portanet.engines.codegen import WORKSPACE, KernelWriter, Point, can_vectorize, fill, round_up, unravel, walk
 from portanet_c.dialect import CDialect, storage_type
-from portanet_c.lanes import LANES, each_lane, moved, round_up
+from portanet_c.lanes import LANES, each_lane, moved
 from portanet_c.source import Source, function, template
 
 _SLAB = 256

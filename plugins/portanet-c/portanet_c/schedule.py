@@ -14,10 +14,11 @@ from portanet.engines.codegen import (
     Sweep,
     Total,
     block,
+    round_up,
     walk,
 )
 from portanet_c.dialect import CDialect
-from portanet_c.lanes import LANES, each_lane, moved, round_up
+from portanet_c.lanes import LANES, each_lane, moved
 from portanet_c.product import Tiling, blocked_product
 from portanet_c.source import Source, function
 

@@ -6,8 +6,9 @@ from portanet.engines.codegen.rows import Pass, Rows, Sweep, Total, can_vectoriz
 from portanet.engines.codegen.schedule import Body, Schedule
 from portanet.engines.codegen.text import block, fill, show_source
 from portanet.engines.codegen.writer import WORKSPACE, KernelWriter, Point
+from portanet.layout import round_up
 
 __all__ = [
     "WORKSPACE", "Body", "Dialect", "KernelWriter", "Pass", "Point", "Rows", "ScalarDialect", "Schedule", "Sweep",
-    "Total", "block", "can_vectorize", "fill", "show_source", "unravel", "walk",
+    "Total", "block", "can_vectorize", "fill", "round_up", "show_source", "unravel", "walk",
 ]  # fmt: skip
