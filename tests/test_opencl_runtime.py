@@ -1,11 +1,12 @@
 """The OpenCL engine against real drivers: the kernel cache, broken set-ups and forks."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import portanet as pn
-from portanet.engines import Device, DiskCache
+from portanet.engines import Device, DiskCache, disk_cache
 from portanet.engines.opencl import runtime
 from portanet.engines.opencl.engine import OpenCLEngine
 
@@ -46,6 +47,45 @@ def test_an_unwritable_folder_is_a_miss(cache):
     cache.touch()  # a file in the way stops even root
     DiskCache("opencl", "").put("source", b"binary")
     assert DiskCache("opencl", "").get("source") is None
+
+
+def test_the_least_recently_used_entries_go_when_an_engine_is_past_the_limit(cache, monkeypatch):
+    monkeypatch.setattr(disk_cache, "_LIMIT", 3500)
+    kernels, tuning = DiskCache("opencl", ""), DiskCache("tuning", "")
+    tuning.put("tiles", bytes(1000))
+    for age, key in enumerate("abc", 1):
+        kernels.put(key, bytes(1000))
+        os.utime(kernels._path(key), (age, age))
+    notes, draft = (cache / "kernels" / "opencl" / name for name in ("notes", "tmpkilled.part"))
+    for path in (notes, draft):
+        path.write_bytes(bytes(1000))
+        os.utime(path, (0, 0))
+    assert kernels.get("a")
+    DiskCache("opencl", "another driver").put("d", bytes(1000))
+    assert [key for key in "abc" if kernels.get(key)] == ["a", "c"]
+    assert (notes.exists(), draft.exists(), tuning.get("tiles")) == (True, False, bytes(1000))
+
+
+def test_the_folder_is_listed_at_the_first_write_and_then_seldom(cache, monkeypatch):
+    monkeypatch.setattr(disk_cache, "_LIMIT", 160_000)
+    monkeypatch.setattr(disk_cache, "_trim", (trims := []).append)
+    kernels = DiskCache("opencl", "")
+    for number in range(25):
+        kernels.put(str(number), bytes(1000))
+    assert len(trims) == 3
+
+
+def test_writers_that_evict_each_others_entries_see_only_misses(cache, monkeypatch):
+    monkeypatch.setattr(disk_cache, "_LIMIT", 3500)
+
+    def write_and_read(number):
+        DiskCache("opencl", "").put(str(number), data := bytes([number]) * 1000)
+        return DiskCache("opencl", "").get(str(number)) in (data, None)
+
+    with ThreadPoolExecutor(8) as writers:
+        assert all(writers.map(write_and_read, range(200)))
+    assert write_and_read(200)
+    assert 1 <= len(entries(cache)) <= 3
 
 
 def test_writers_at_once_never_show_part_of_an_entry(cache):
