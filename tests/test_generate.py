@@ -153,6 +153,12 @@ def test_streamed_text_never_splits_a_character(tmp_path):
     assert "".join(tokenizer.decode_stream(tokens[:-1])) == "aé世\N{REPLACEMENT CHARACTER}"
 
 
+def test_a_tokenizers_release_with_another_api_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr("tokenizers.__version__", "1.0.0")
+    with pytest.raises(pn.PortanetError, match=r"tokenizers 1\.0\.0 .* pip install 'tokenizers<1'"):
+        load_tokenizer(add_tokenizer(tmp_path))
+
+
 def test_chat_templates(tmp_path):
     messages = [{"role": "user", "content": "Hi"}]
     with pytest.raises(pn.PortanetError, match="no chat template"):

@@ -8,7 +8,7 @@ from datetime import datetime
 from typing import Any, NoReturn
 
 from portanet.errors import ArgumentError, FileFormatError
-from portanet.models.repository import Repository, hub_package
+from portanet.models.repository import MissingPackageError, Repository, hub_package
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 
@@ -53,6 +53,11 @@ class PublishedTokenizer(Tokenizer):
 
     def __init__(self, repository: Repository) -> None:
         text, package = repository.text("tokenizer.json"), hub_package("tokenizers")
+        if not package.__version__.startswith("0."):
+            raise MissingPackageError(
+                f"tokenizers {package.__version__} has an API that portanet does not use; "
+                "run: pip install 'tokenizers<1'"
+            )
         try:
             self._tokenizer = package.Tokenizer.from_str(text)
         except Exception as error:  # it raises no narrower type
