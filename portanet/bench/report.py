@@ -88,7 +88,7 @@ def _verdict_json(verdict: Verdict) -> dict[str, Any]:
 def _verdict_line(verdict: Verdict) -> str:
     target = verdict.target
     wanted = f"{'goal' if target.is_goal else 'target'} {'≥' if target.kind == 'speed' else '≤'} {target.bound:g}×"
-    found = "no figure"
+    found = "no ratio"
     if verdict.ratio is not None:
         found = f"{_number(verdict.ratio)}× the {target.kind} of {verdict.best}"
     without = f", without {', '.join(verdict.absent)}" if verdict.absent else ""

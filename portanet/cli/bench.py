@@ -69,7 +69,7 @@ def bench(
     rows = groups.select(names, shapes)
     if only_list:
         for group, row in rows:
-            click.echo(f"{group:10} {row.name:20} {row.title}")
+            click.echo(f"{group:11} {row.name:20} {row.title}")
         return 0
     say = partial(click.echo, err=as_json)
     places = list(dict.fromkeys(map(_place, engines))) or [_place(None)]
