@@ -50,9 +50,11 @@ def test_each_schedule(opencl, schedule):
 
 
 def test_a_kernel_that_cannot_fill_a_group_is_written_again(opencl, monkeypatch):
-    sizes, launcher = [], Runtime.launcher
+    sizes, launch = [], Runtime.launch
     monkeypatch.setattr(Runtime, "max_group_size", lambda self, kernel: 48)
-    monkeypatch.setattr(Runtime, "launcher", lambda *args: sizes.append(args[2].group_size) or launcher(*args))
+    monkeypatch.setattr(
+        Runtime, "launch", lambda *args: sizes.extend(t.local_size[0] for t in args[1]) or launch(*args)
+    )
     with posing_as(gpu(compute_units=4)):
         (a,) = kernel_workout.whole_numbers((20, 50))
         assert (pn.asarray(a) @ pn.asarray(a).T).sum().item() == (a @ a.T).sum()

@@ -69,7 +69,7 @@ def test_the_backward_pass_writes_in_proportion_to_the_length(cpu, monkeypatch, 
         return sum(taken)
 
     layer, taken, pool = getattr(nn, kind)(4, 16), [], pn.ones(1).device.pool
-    monkeypatch.setattr(pool, "take", lambda nbytes, take=pool.take: taken.append(nbytes) or take(nbytes))
+    monkeypatch.setattr(pool, "take", lambda nbytes, *_, take=pool.take: taken.append(nbytes) or take(nbytes))
     assert 3 < bytes_taken(64) / bytes_taken(16) < 4.5
 
 

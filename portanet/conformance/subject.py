@@ -25,8 +25,8 @@ def poisoned(engine: str) -> Iterator[pn.Device]:
     device = as_device(engine)
     take = device.pool.take
 
-    def take_poisoned(nbytes: int) -> Storage:
-        storage = take(nbytes)
+    def take_poisoned(nbytes: int, preferred: int = 0) -> Storage:
+        storage = take(nbytes, preferred)
         device.engine.upload(storage.buffer, np.full(storage.nbytes, POISON, np.uint8))
         return storage
 

@@ -12,6 +12,7 @@ from portanet.compiler.lower import HostCall
 from portanet.compiler.memory import Move, Plan, Step
 from portanet.core import profiler
 from portanet.core.scope import scope
+from portanet.core.stages import Stage, cut_into_stages
 from portanet.core.values import Stored
 from portanet.dtypes import DType
 from portanet.engines.device import Device
@@ -30,7 +31,12 @@ class Program:
         self.plan = plan
         self.device = device
         kernels = iter(device.compile([step.action for step in plan.steps if isinstance(step.action, KernelSpec)]))
-        self._steps = [(step, next(kernels) if isinstance(step.action, KernelSpec) else None) for step in plan.steps]
+        stages, numbers = cut_into_stages(
+            plan, [next(kernels) if isinstance(step.action, KernelSpec) else None for step in plan.steps]
+        )
+        self._stages = [(stage, device.engine.sequence(stage.calls) if stage.calls else None) for stage in stages]
+        self._outputs = [(numbers[output[0]], *output[1:]) for output in plan.outputs]
+        self._last_taken = [0] * len(numbers)  # given the same buffers again, an engine need not rebind its kernels
 
     def run(self, inputs: Sequence[Stored], scalars: Sequence[np.generic]) -> list[Stored]:
         """The outputs. An input that the plan overwrites must be replaced by its output; other holders keep the old."""
@@ -41,45 +47,56 @@ class Program:
                 # The plan takes an overwritten buffer for its own, and its own start at offset zero.
                 if inputs[position].storage.holders > 1 or inputs[position].layout.offset:
                     inputs[position] = dense_copy(inputs[position], inputs[position].layout.order)
-        unassigned = plan.buffer_count - len(inputs)
-        storages: list[Any] = [value.storage for value in inputs] + [None] * unassigned
-        offsets = [value.layout.offset for value in inputs] + [0] * unassigned
-        storages[len(inputs)] = device.fault_word.storage
+        storages: list[Any] = [value.storage for value in inputs]
+        storages.append(device.fault_word.storage)
+        buffers = [storage.buffer for storage in storages]
+        unassigned = [None] * (len(self._last_taken) - len(storages))
+        storages += unassigned
+        buffers += unassigned
+        offsets = [value.layout.offset for value in inputs] + [0] * (len(unassigned) + 1)
         numbers = (*scalars, *plan.constants)
-        take = device.pool.take
+        take, last_taken = device.pool.take, self._last_taken
 
-        for step, kernel in self._steps:
-            for buffer, nbytes in step.take:
-                storages[buffer] = take(nbytes)
-            if kernel is None:
-                self._on_host(step, storages, offsets)
+        for stage, replay in self._stages:
+            for buffer, nbytes in stage.take:
+                storages[buffer] = take(nbytes, last_taken[buffer])
+                buffers[buffer] = storages[buffer].buffer
+                last_taken[buffer] = id(buffers[buffer])
+            if replay is None:
+                assert stage.on_host is not None
+                self._on_host(stage.on_host, storages, buffers, offsets)
             else:
-                regions = [(storages[buffer].buffer, offsets[buffer] + offset) for buffer, offset in step.regions]
-                if kernel.workspace:
-                    workspace = take(kernel.workspace)
-                    regions.append((workspace.buffer, 0))
-                if profiler.running:
-                    device.engine.synchronize()
-                    start = time.perf_counter()
-                    kernel.launch(regions, [numbers[number] for number in step.scalars])
-                    device.engine.synchronize()
-                    profiler.record(kernel.name, step.layer or scope.layer, start, time.perf_counter() - start)
-                else:
-                    kernel.launch(regions, [numbers[number] for number in step.scalars])
-                if plan.may_fault:
-                    device.fault_word.unread = True
-            for buffer in step.give_back:
-                storages[buffer] = None
+                try:
+                    if profiler.running:
+                        self._time_each(stage, buffers, offsets, numbers)
+                    else:
+                        replay(buffers, offsets, numbers)
+                finally:
+                    if plan.may_fault:
+                        device.fault_word.unread = True
+            for buffer in stage.give_back:
+                storages[buffer] = buffers[buffer] = None
 
         return [
             inputs[buffer] if is_update else Stored(storages[buffer], dtype, _shifted(layout, offsets[buffer]), device)
-            for buffer, dtype, layout, is_update in plan.outputs
+            for buffer, dtype, layout, is_update in self._outputs
         ]
 
-    def _on_host(self, step: Step, storages: list[Any], offsets: list[int]) -> None:
+    def _time_each(self, stage: Stage, buffers: list[Any], offsets: list[int], scalars: Sequence[np.generic]) -> None:
+        engine = self.device.engine
+        for call, layer in zip(stage.calls, stage.layers, strict=True):
+            launch = engine.sequence([call])
+            engine.synchronize()
+            start = time.perf_counter()
+            launch(buffers, offsets, scalars)
+            engine.synchronize()
+            profiler.record(call.kernel.name, layer or scope.layer, start, time.perf_counter() - start)
+
+    def _on_host(self, step: Step, storages: list[Any], buffers: list[Any], offsets: list[int]) -> None:
         *given, (result, _) = step.regions
         if isinstance(step.action, Move):
             storages[result] = (self.device.read if step.action.is_parking else self.device.upload)(storages[result])
+            buffers[result] = None if step.action.is_parking else storages[result].buffer
             return
         assert isinstance(step.action, HostCall)
         readers = [partial(self.device._read_into, storages[buffer], offsets[buffer]) for buffer, _ in given]

@@ -8,7 +8,16 @@ from portanet.engines.disk_cache import DiskCache
 from portanet.engines.epilogue import with_epilogue
 from portanet.engines.evaluate import Evaluator, host_view
 from portanet.engines.hooks import EngineFactory, hookimpl
-from portanet.engines.interface import INTERFACE_VERSION, Buffer, ComputeEngine, DeviceInfo, Kernel, Region
+from portanet.engines.interface import (
+    INTERFACE_VERSION,
+    Buffer,
+    Call,
+    ComputeEngine,
+    DeviceInfo,
+    Kernel,
+    Region,
+    Replay,
+)
 from portanet.engines.optional_specs import (
     Attention,
     AttentionGradientSpec,
@@ -38,11 +47,11 @@ from portanet.engines.specs import GatherSpec, KernelSpec, MapSpec, MatmulSpec, 
 
 __all__ = [
     "INTERFACE_VERSION", "PRIMITIVES", "Accumulator", "Apply", "Attention", "AttentionGradientSpec", "AttentionSpec",
-    "Buffer", "Check", "CholeskySpec", "Combine", "ComputeEngine", "Constant", "ContractionSpec", "Device",
+    "Buffer", "Call", "Check", "CholeskySpec", "Combine", "ComputeEngine", "Constant", "ContractionSpec", "Device",
     "DeviceInfo", "DeviceReport", "DiskCache", "EngineFactory", "Evaluator", "GatherSpec", "Index", "Instruction",
-    "Kernel", "KernelSpec", "Load", "MapSpec", "MatmulSpec", "Operand", "ReduceSpec", "Region", "RowSpec", "Scalar",
-    "ScalarProgram", "ScatterSpec", "Store", "TriangularSolveSpec", "available", "hookimpl", "host_view", "register",
-    "survey", "with_epilogue",
+    "Kernel", "KernelSpec", "Load", "MapSpec", "MatmulSpec", "Operand", "ReduceSpec", "Region", "Replay", "RowSpec",
+    "Scalar", "ScalarProgram", "ScatterSpec", "Store", "TriangularSolveSpec", "available", "hookimpl", "host_view",
+    "register", "survey", "with_epilogue",
 ]  # fmt: skip
 
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, TypeAlias
+from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,7 @@ INTERFACE_VERSION = 1
 Buffer: TypeAlias = Any  # whatever the engine's `allocate` returns
 Region: TypeAlias = tuple[Buffer, int]  # a buffer, and an offset into it in elements of the operand's dtype
 Launch: TypeAlias = Callable[[Sequence[Region], Sequence[np.generic]], None]
+Replay: TypeAlias = Callable[[Sequence[Buffer], Sequence[int], Sequence[np.generic]], None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +52,15 @@ class Kernel:
     """Bytes of scratch memory that the kernel wants, passed as one more region after the spec's."""
 
 
+class Call(NamedTuple):
+    """A launch in a sequence, which names its operands by their numbers among the sequence's."""
+
+    kernel: Kernel
+    regions: tuple[tuple[int, int], ...]
+    """Each a buffer's number, and an offset to add to that buffer's own."""
+    scalars: tuple[int, ...]
+
+
 class ComputeEngine(ABC):
     """One device. Work may be queued, but takes effect in the order of the calls, from whichever thread.
 
@@ -83,6 +93,19 @@ class ComputeEngine(ABC):
     @abstractmethod
     def compile(self, specs: Sequence[KernelSpec]) -> Sequence[Kernel]:
         """One kernel for each spec. They come together because one big build is faster than many small ones."""
+
+    def sequence(self, calls: Sequence[Call]) -> Replay:
+        """A function of `(buffers, offsets, scalars)` that makes the calls in order. It must keep no buffer alive.
+
+        A program is replayed with mostly the same operands, so an engine can save on launching by overriding this.
+        """
+
+        def replay(buffers: Sequence[Buffer], offsets: Sequence[int], scalars: Sequence[np.generic]) -> None:
+            for kernel, regions, numbers in calls:
+                places = [(buffers[number], offsets[number] + offset) for number, offset in regions]
+                kernel.launch(places, [scalars[number] for number in numbers])
+
+        return replay
 
     def known_failures(self) -> Mapping[str, str]:
         """The conformance tests that this device is known to fail, each with the reason.

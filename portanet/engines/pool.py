@@ -46,17 +46,20 @@ class BufferPool:
     def __init__(self, engine: ComputeEngine, info: DeviceInfo) -> None:
         self._engine = engine
         self._info = info
-        self._idle: defaultdict[int, list[Buffer]] = defaultdict(list)
+        self._idle: defaultdict[int, dict[int, Buffer]] = defaultdict(dict)  # by size, then by `id`
         self._lock = RLock()  # reentrant, because the garbage collector may give a buffer back at any moment
         self._in_use = self._peak = self._held = 0
 
-    def take(self, nbytes: int) -> Storage:
+    def take(self, nbytes: int, preferred: int = 0) -> Storage:
+        """The idle buffer whose `id` is `preferred`, or else the one of this size that was given back last."""
         size = _size_class(nbytes)
         if self._info.max_buffer is not None and size > self._info.max_buffer:
             size = self._largest_buffer(nbytes, self._info.max_buffer)
         with self._lock:
             idle = self._idle[size]
-            buffer = idle.pop() if idle else self._allocate(size)
+            buffer = idle.pop(preferred, None)
+            if buffer is None:
+                buffer = idle.popitem()[1] if idle else self._allocate(size)
             self._in_use += size
             if self._in_use > self._peak:
                 self._peak = self._in_use
@@ -65,12 +68,12 @@ class BufferPool:
     def give_back(self, buffer: Buffer, size: int) -> None:
         with self._lock:
             self._in_use -= size
-            self._idle[size].append(buffer)
+            self._idle[size][id(buffer)] = buffer
 
     def empty(self) -> None:
         """Free every idle buffer."""
         with self._lock:
-            idle, self._idle = self._idle, defaultdict(list)
+            idle, self._idle = self._idle, defaultdict(dict)
             self._held -= sum(size * len(buffers) for size, buffers in idle.items())
 
     def stats(self) -> MemoryStats:

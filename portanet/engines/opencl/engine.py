@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from copy import copy
 from dataclasses import replace
 from functools import cached_property
+from itertools import groupby
 from typing import Literal, Self
 
 import numpy as np
@@ -12,10 +13,11 @@ from numpy.typing import NDArray
 
 from portanet import settings
 from portanet.engines.disk_cache import DiskCache
-from portanet.engines.interface import Buffer, ComputeEngine, DeviceInfo, Kernel, Region
+from portanet.engines.interface import Buffer, Call, ComputeEngine, DeviceInfo, Kernel, Replay
 from portanet.engines.opencl.cpu_schedule import CpuSchedule
 from portanet.engines.opencl.drivers import find_devices
 from portanet.engines.opencl.gpu_schedule import GpuSchedule
+from portanet.engines.opencl.launching import BoundSequence, Passes
 from portanet.engines.opencl.own import Function, OwnSpec, own_kernel
 from portanet.engines.opencl.pacing import work_of
 from portanet.engines.opencl.runtime import Runtime, identity_of
@@ -123,6 +125,19 @@ class OpenCLEngine(ComputeEngine):
         generated = iter(self._compile(others, self._schedule))
         return [kernel or next(generated) for kernel in taken]
 
+    def sequence(self, calls: Sequence[Call]) -> Replay:
+        parts: list[Replay] = []
+        for is_generated, grouped in groupby(calls, lambda call: isinstance(call.kernel.launch, Passes)):
+            run = list(grouped)
+            plain = super().sequence(run)
+            parts.append(BoundSequence(self.runtime, run, plain) if is_generated and len(run) > 2 else plain)
+
+        def replay(buffers: Sequence[Buffer], offsets: Sequence[int], scalars: Sequence[np.generic]) -> None:
+            for part in parts:
+                part(buffers, offsets, scalars)
+
+        return replay if len(parts) > 1 else parts[0]
+
     def _compile(self, specs: Sequence[KernelSpec], schedule: Schedule) -> list[Kernel]:
         written = [self._write(spec, schedule) for spec in specs]
         built = iter(self.runtime.build([source for sources, _ in written for source in sources]))
@@ -131,11 +146,11 @@ class OpenCLEngine(ComputeEngine):
         for spec, (sources, workspace) in zip(specs, written, strict=True):
             passes = [(next(built), source) for source in sources]
             # A kernel that uses many registers runs in smaller groups than its device does, which only building tells.
-            limit = min(self.runtime.max_group_size(kernel) for kernel, _ in passes)
+            limit = min(self.runtime.max_group_size(each.kernel) for each, _ in passes)
             if any(source.group_size > limit for source in sources):
                 too_wide.setdefault(limit, []).append(spec)
             else:
-                kernels[spec] = self._kernel(spec, passes, workspace)
+                kernels[spec] = Kernel(spec.name, Passes(self.runtime, passes, work_of(spec)), workspace)
         for limit, again in too_wide.items():
             kernels.update(zip(again, self._compile(again, replace(schedule, max_group_size=limit)), strict=True))
         return [kernels[spec] for spec in specs]
@@ -145,15 +160,6 @@ class OpenCLEngine(ComputeEngine):
         if any(source.argument_bytes > self._argument_limit for source in sources):  # too many strides to pass
             return schedule.kernels(replace(spec, specialize=True))
         return sources, workspace
-
-    def _kernel(self, spec: KernelSpec, passes: list[tuple[cl.Kernel, KernelSource]], workspace: int) -> Kernel:
-        launchers = [self.runtime.launcher(kernel, source, work_of(spec)) for kernel, source in passes]
-
-        def launch(regions: Sequence[Region], scalars: Sequence[np.generic]) -> None:
-            for each in launchers:
-                each(regions, scalars)
-
-        return Kernel(spec.name, launch if len(launchers) > 1 else launchers[0], workspace)
 
 
 def _kind(device: cl.Device) -> Literal["gpu", "accelerator", "cpu", "simulator"]:

@@ -6,10 +6,8 @@ import warnings
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
-from itertools import chain
 from math import prod
-from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyopencl as cl
@@ -17,7 +15,6 @@ from numpy.typing import NDArray
 
 from portanet.engines.codegen import show_source
 from portanet.engines.disk_cache import DiskCache
-from portanet.engines.interface import Launch, Region
 from portanet.engines.opencl.pacing import Pacer
 from portanet.engines.opencl.source import KernelSource, program_text
 from portanet.errors import EngineError, OutOfMemoryError
@@ -54,6 +51,24 @@ def identity_of(device: cl.Device) -> list[str]:
     return [device.platform.version, device.name, device.version, device.driver_version]
 
 
+class Built(NamedTuple):
+    program: cl.Program
+    kernel: cl.Kernel
+
+    @classmethod
+    def of(cls, program: cl.Program, source: KernelSource) -> "Built":
+        kernel = cl.Kernel(program, source.name)
+        kernel.set_arg_types(source.argument_types)  # or pyopencl guesses, at 20 µs a number
+        return cls(program, kernel)
+
+
+class Task(NamedTuple):
+    kernel: cl.Kernel
+    global_size: Shape
+    local_size: Shape
+    work: int
+
+
 class Runtime:
     def __init__(self, device: cl.Device, queue: cl.CommandQueue | None = None) -> None:
         refuse_forks()
@@ -67,13 +82,14 @@ class Runtime:
         exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
         self._options = ["-cl-std=CL1.2", "-w", *(["-cl-fp32-correctly-rounded-divide-sqrt"] if exact else [])]
         self._binaries = DiskCache("opencl", "\n".join([*identity_of(device), *self._options]))
-        self._built: LruCache[str, cl.Kernel] = LruCache(4096)
-        self._lock = threading.Lock()  # a kernel's arguments are shared between threads
+        self._built: LruCache[str, Built] = LruCache(4096)
+        self.lock = threading.Lock()  # a kernel's arguments are shared between threads
+        self.allocations = 0
         self._places_buffers = not device.host_unified_memory  # else there is nowhere to move one to
         self._pacer = Pacer(device.max_compute_units)
         self._uploads: deque[cl.Event] = deque(maxlen=_MOST_QUEUED_UPLOADS)  # dropping an upload's event waits for it
 
-    def build(self, sources: Sequence[KernelSource]) -> list[cl.Kernel]:
+    def build(self, sources: Sequence[KernelSource]) -> list[Built]:
         """Build, as one program, those of the kernels that are new."""
         self.check_process()
         known = {source.name: self._built.get(source.name) for source in sources}
@@ -81,9 +97,7 @@ class Runtime:
         if missing := {source.name: source for source in sources if source.name not in built}:
             program = self._program(program_text(missing.values()))
             for name, source in missing.items():
-                built[name] = cl.Kernel(program, name)
-                built[name].set_arg_types(source.argument_types)  # or pyopencl guesses, at 20 µs a number
-                self._built.put(name, built[name])
+                built[name] = self._built.put(name, Built.of(program, source))
         return [built[source.name] for source in sources]
 
     def build_source(self, text: str) -> cl.Program:
@@ -101,7 +115,7 @@ class Runtime:
     ) -> None:
         """Queue a user's kernel."""
         self.check_process()
-        with self._lock:
+        with self.lock:
             try:
                 for position, argument in enumerate(arguments):
                     kernel.set_arg(position, argument)
@@ -114,7 +128,7 @@ class Runtime:
         """Queue a copy from byte `start` of one buffer to the start of another."""
         self.check_process()
         try:
-            with self._lock:
+            with self.lock:
                 event = cl.enqueue_copy(self.queue, target, source, src_offset=start, byte_count=nbytes)
                 self._pacer.note(event, nbytes // 4)
                 return event
@@ -124,27 +138,24 @@ class Runtime:
     def max_group_size(self, kernel: cl.Kernel) -> int:
         return int(kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self._device))
 
-    def launcher(self, kernel: cl.Kernel, source: KernelSource, work: int) -> Launch:
-        """A function that queues the kernel. A training step calls dozens of these, so it does little else."""
-        pick_regions, pick_scalars = _picker(source.regions), _picker(source.scalars)
-        set_arguments, local_size, keep_pace = kernel.set_args, (source.group_size, 1), self._pacer.note
-
-        def launch(regions: Sequence[Region], scalars: Sequence[np.generic]) -> None:
-            self.check_process()
-            with self._lock:
-                set_arguments(*chain.from_iterable(pick_regions(regions)), *pick_scalars(scalars), *source.sizes)
-                try:
-                    keep_pace(cl.enqueue_nd_range_kernel(self.queue, kernel, source.global_size, local_size), work)
-                except cl.Error as error:
-                    raise self._failure(f"launching {source.name}", error) from error
-
-        return launch
+    def launch(self, tasks: Sequence[Task], arguments: Callable[[int], Sequence[Any] | None]) -> None:
+        """Queue each task, with `arguments(its number)`, or if that is None, with those it had. Hold the `lock`."""
+        self.check_process()
+        queue, enqueue, keep_pace = self.queue, cl.enqueue_nd_range_kernel, self._pacer.note
+        for number, (kernel, global_size, local_size, work) in enumerate(tasks):
+            try:
+                if (given := arguments(number)) is not None:
+                    kernel.set_args(*given)
+                keep_pace(enqueue(queue, kernel, global_size, local_size), work)
+            except cl.Error as error:
+                raise self._failure(f"launching {kernel.function_name}", error) from error
 
     def allocate(self, nbytes: int) -> cl.Buffer:
         """A buffer that has its place on the device. Left to a first launch, a failure could not be tried again."""
         self.check_process()
         try:
             buffer = cl.Buffer(self.context, cl.mem_flags.READ_WRITE, nbytes)
+            self.allocations += 1
             if self._places_buffers:
                 cl.enqueue_migrate_mem_objects(self.queue, [buffer], flags=cl.mem_migration_flags.CONTENT_UNDEFINED)
         except cl.Error as error:
@@ -214,10 +225,3 @@ class Runtime:
         return EngineError(
             f"the OpenCL driver of {self._device.name} failed while {doing}: {' '.join(str(error).split())}"
         )
-
-
-def _picker(slots: tuple[int, ...]) -> Callable[[Sequence[Any]], Sequence[Any]]:
-    """Takes the items at `slots` from a sequence."""
-    if len(slots) > 1:
-        return itemgetter(*slots)
-    return lambda items: [items[slot] for slot in slots]

@@ -1,0 +1,118 @@
+"""Queues generated kernels: one spec's passes, or a whole sequence that runs again and again."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from itertools import chain, compress
+from operator import itemgetter, methodcaller, ne
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+import pyopencl as cl
+
+from portanet.engines.interface import Buffer, Call, Region, Replay
+from portanet.engines.opencl.runtime import Built, Runtime, Task
+from portanet.engines.opencl.source import KernelSource
+
+_RUNS_BEFORE_BINDING = 2  # binding a kernel costs as much as launching it some tens of times
+_bytes_of = methodcaller("tobytes")  # unlike the numbers, these tell −0 from 0 and equal themselves if NaN
+
+
+class Passes:
+    """A spec's `launch`."""
+
+    def __init__(self, runtime: Runtime, passes: Sequence[tuple[Built, KernelSource]], work: int) -> None:
+        self.passes, self.work, self._runtime = passes, work, runtime
+        self._tasks = [_task(built.kernel, source, work) for built, source in passes]
+        self._pickers = [(_picker(each.regions), _picker(each.scalars), each.sizes) for _, each in passes]
+
+    def __call__(self, regions: Sequence[Region], scalars: Sequence[np.generic]) -> None:
+        def arguments(number: int) -> Sequence[Any]:
+            pick_regions, pick_scalars, sizes = self._pickers[number]
+            return *chain.from_iterable(pick_regions(regions)), *pick_scalars(scalars), *sizes
+
+        with self._runtime.lock:
+            self._runtime.launch(self._tasks, arguments)
+
+
+class _Operands(NamedTuple):
+    """Where a pass finds its arguments among a sequence's."""
+
+    regions: list[tuple[int, int]]
+    scalars: list[int]
+    sizes: tuple[int, ...]
+
+
+class BoundSequence:
+    """Calls of `Passes`. Each pass gets a kernel object of its own, whose arguments are set only when they change.
+
+    From one training step to the next, little changes but the batch. Buffers are told apart by `id`, so as not to keep
+    them alive, and an id means the same buffer only until another is allocated.
+    """
+
+    def __init__(self, runtime: Runtime, calls: Sequence[Call], unbound: Replay) -> None:
+        self._runtime, self._calls, self._unbound = runtime, calls, unbound
+        self._runs = 0
+        self._operands = [
+            _Operands([call.regions[at] for at in each.regions], [call.scalars[at] for at in each.scalars], each.sizes)
+            for call in calls
+            for _, each in _passes(call).passes
+        ]
+        by_buffer: dict[int, list[int]] = {}
+        by_scalar: dict[int, list[int]] = {}
+        for reader, operands in enumerate(self._operands):
+            for number, _ in operands.regions:
+                by_buffer.setdefault(number, []).append(reader)
+            for number in operands.scalars:
+                by_scalar.setdefault(number, []).append(reader)
+        self._pick_buffers, self._pick_scalars = _picker(tuple(by_buffer)), _picker(tuple(by_scalar))
+        # The passes that depend on each item of a binding, which is listed in `__call__`.
+        self._readers = [range(len(self._operands)), *by_buffer.values(), *by_buffer.values(), *by_scalar.values()]
+        self._unknown = self._binding = cast(list[object], [None] * len(self._readers))
+
+    @cached_property
+    def _tasks(self) -> list[Task]:
+        return [
+            _task(Built.of(built.program, source).kernel, source, _passes(call).work)
+            for call in self._calls
+            for built, source in _passes(call).passes
+        ]
+
+    def __call__(self, buffers: Sequence[Buffer], offsets: Sequence[int], scalars: Sequence[np.generic]) -> None:
+        if self._runs < _RUNS_BEFORE_BINDING:
+            self._runs += 1
+            self._unbound(buffers, offsets, scalars)
+            return
+
+        def arguments(number: int) -> Sequence[Any] | None:
+            if number not in stale:
+                return None
+            regions, numbers, sizes = self._operands[number]
+            places = [each for buffer, offset in regions for each in (buffers[buffer], offsets[buffer] + offset)]
+            return *places, *[scalars[at] for at in numbers], *sizes
+
+        binding = [
+            self._runtime.allocations,
+            *map(id, self._pick_buffers(buffers)),
+            *self._pick_buffers(offsets),
+            *map(_bytes_of, self._pick_scalars(scalars)),
+        ]
+        with self._runtime.lock:
+            stale = set(chain.from_iterable(compress(self._readers, map(ne, binding, self._binding))))
+            self._binding = self._unknown  # in case of an interrupt
+            self._runtime.launch(self._tasks, arguments)
+            self._binding = binding
+
+
+def _passes(call: Call) -> Passes:
+    return cast(Passes, call.kernel.launch)
+
+
+def _task(kernel: cl.Kernel, source: KernelSource, work: int) -> Task:
+    return Task(kernel, source.global_size, (source.group_size, 1), work)
+
+
+def _picker(slots: tuple[int, ...]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """Takes the items at `slots` from a sequence."""
+    if len(slots) > 1:
+        return itemgetter(*slots)
+    return lambda items: [items[slot] for slot in slots]
