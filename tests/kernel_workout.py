@@ -275,6 +275,9 @@ def attention():
     (rows,) = whole_numbers((33, 16))
     compare(lambda x: with_gradients(lambda x: attend(x, x[:3], x[:3]), x), rows / 4, ulps=32, atol=32 * EPSILON)
     compare(from_a_start, query, key, value, np.array([-3, 9]), ulps=32, atol=32 * EPSILON)
+    # Enough heads for a CPU's cores, which then make all the gradients in one pass. The keys are ragged.
+    heads = [each / 4 for each in whole_numbers((4, 19, 32), (4, 35, 32), (4, 35, 3))]
+    compare(from_a_start, *heads, np.array([-3, 9, 0, 20]), ulps=32, atol=32 * EPSILON)
     compare(one_query, rows / 4, np.array(20), ulps=32, atol=32 * EPSILON)
     compare(halves, np.tile(query[0, :5], 4), np.tile(key[0], 4), bias, ulps=1, atol=32 * EPSILON)
 
@@ -307,7 +310,7 @@ class PosingEngine(OpenCLEngine):
 class StrictPool(BufferPool):
     """Rounded sizes would hide an overrun, and recycled buffers a read of what was never written."""
 
-    def take(self, nbytes):
+    def take(self, nbytes, preferred=0):
         buffer = self._engine.allocate(max(nbytes, 1))
         if not os.environ.get("OCLGRIND_UNINITIALIZED"):  # which knows by itself what has not been written
             self._engine.upload(buffer, np.full(max(nbytes, 1), 0xFF, np.uint8))

@@ -1,6 +1,7 @@
 """A program's kernels go to its engine in sequences, which OpenCL binds to their arguments."""
 
 import sys
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -64,16 +65,13 @@ def test_a_sequence_keeps_no_buffer_alive(opencl):
     assert sys.getrefcount(buffer) == before
 
 
-def test_an_interrupted_replay_does_not_mislead_the_next(opencl, monkeypatch):
+def test_an_interrupted_replay_does_not_mislead_the_next(opencl):
     compiled, (first, second) = pn.jit(spread), map(pn.asarray, numbers(0, 2, 20))
     for _ in range(ROUNDS):
         compiled(first)
 
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(first.device.engine.runtime._pacer, "note", interrupt)
+    pacer = first.device.engine.runtime._pacer
+    with patch.object(pacer, "note", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
         compiled(second)
     assert np.array_equal(compiled(first).numpy(), spread(first.numpy()))
 

@@ -77,9 +77,9 @@ class KernelWriter:
         index, step = self._address(name, operand.strides, point)
         return self.dialect(point.lanes).store(name, index, step, operand.dtype, register)
 
-    def address(self, operand: Operand, point: Point) -> str:
-        """A pointer to the element at `point`. It is to constant memory, unless the operand is also stored."""
-        name = self._pointer(operand.slot, "in", operand.dtype, is_written=False)
+    def address(self, operand: Operand, point: Point, *, is_written: bool = False) -> str:
+        """A pointer to the element at `point`. It is to constant memory, unless the operand is written or stored."""
+        name = self._pointer(operand.slot, "in", operand.dtype, is_written=is_written)
         return f"{name} + {self._address(name, operand.strides, point)[0]}"
 
     def apply(self, primitive: str, dtype: DType, *args: str, lanes: int = 1) -> str:

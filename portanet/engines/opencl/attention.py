@@ -1,16 +1,19 @@
 """Fills the attention templates. `kernels/attention_setup.cl` explains how they divide the work."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from math import prod
 from typing import NamedTuple
 
 from portanet.dtypes import bool_
-from portanet.engines.codegen import KernelWriter, Point, block, fill, unravel
+from portanet.engines.codegen import WORKSPACE, KernelWriter, Point, block, fill, unravel
 from portanet.engines.opencl.source import constants, template
 from portanet.engines.optional_specs import Attention, AttentionGradientSpec, AttentionSpec
 from portanet.engines.scalar import Operand
 from portanet.layout import Shape, Strides
 
 _BARRIER = "barrier(CLK_LOCAL_MEM_FENCE);"
+_LONGEST_TILE = 16
 
 
 class Crew(NamedTuple):
@@ -29,28 +32,60 @@ def forward(spec: AttentionSpec, writer: KernelWriter, crew: Crew) -> list[str]:
     given = spec.attention
     side = _Side(given, writer, crew, owns_keys=False)
     statistics = side.store(spec.peaks, "peak[v]") + side.store(spec.shares, "share")
-    return _lines(
-        "forward",
-        setup=side.setup(),
-        load_query=side.load_rows(given.query, "query", given.depth),
-        exp=side.exp,
-        stage=side.stage(given.key, given.value),
-        scores=side.scores("query"),
-        mix_values=side.mix("mixed", "scores", "wide_tile", given.value_depth, fade="fade"),
-        store=side.store_rows(spec.out, "mixed", given.value_depth) + statistics,
+    return (
+        side.setup()
+        + side.own_group()
+        + _lines(
+            "forward",
+            load_query=side.load_rows(given.query, "query", given.depth),
+            exp=side.exp,
+            stage=side.stage(given.key, given.value),
+            scores=side.scores("query"),
+            mix_values=side.mix("mixed", "scores", "wide_tile", given.value_depth, fade="fade"),
+            store=side.store_rows(spec.out, "mixed", given.value_depth) + statistics,
+        )
     )
 
 
 def query_gradient(spec: AttentionGradientSpec, writer: KernelWriter, crew: Crew) -> list[str]:
     given = spec.attention
     side = _Side(given, writer, crew, owns_keys=False)
-    return _gradient(spec, side, (given.query, spec.grad), (given.key, given.value), spec.query_grad, None)
+    gradient = _gradient(spec, side, (given.query, spec.grad), (given.key, given.value), spec.query_grad, None)
+    return side.setup() + side.own_group() + gradient
 
 
 def key_gradients(spec: AttentionGradientSpec, writer: KernelWriter, crew: Crew) -> list[str]:
+    side = _Side(spec.attention, writer, crew, owns_keys=True)
+    return side.setup() + side.own_group() + _key_gradients(spec, side)
+
+
+def can_take_whole_heads(given: Attention, crew: Crew) -> bool:
+    return crew.members == 1 and crew.lanes == crew.run and given.depth % crew.lanes == 0
+
+
+def room_for_a_head(given: Attention) -> int:
+    """The elements of workspace that a work-item of `all_gradients` needs."""
+    return (given.queries + _LONGEST_TILE) * given.depth
+
+
+def all_gradients(spec: AttentionGradientSpec, writer: KernelWriter, crew: Crew, *, share: int) -> list[str]:
+    """For work-items that each take `share` whole heads."""
     given = spec.attention
     side = _Side(given, writer, crew, owns_keys=True)
-    return _gradient(spec, side, (given.key, given.value), (given.query, spec.grad), spec.key_grad, spec.value_grad)
+    workspace = Operand(WORKSPACE, given.query.dtype.arithmetic, (room_for_a_head(given),))
+    add_up = _lines("query_sums", n=crew.lanes, across=1 if given.depth % (2 * crew.lanes) else 2)
+    return side.setup() + _lines(
+        "heads",
+        n=crew.lanes,
+        query_sums=writer.address(workspace, Point(["get_group_id(0)"]), is_written=True),
+        share=writer.size("share", share),
+        heads=writer.size("head_count", prod(given.batch)),
+        unravel_batch=side.unravel_batch,
+        place=side.place(),
+        copy_keys=side.copy(given.key, "key_rows", given.depth, "OWNED", "(own + j)"),
+        key_gradients=_key_gradients(spec, side, add_up),
+        store=writer.store(spec.query_grad, Point([*side.batch, "other", "d"], crew.lanes), "sums"),
+    )
 
 
 def arrays_of(spec: AttentionSpec | AttentionGradientSpec) -> list[tuple[Shape, Strides]]:
@@ -68,6 +103,11 @@ def arrays_of(spec: AttentionSpec | AttentionGradientSpec) -> list[tuple[Shape, 
     return [((*given.batch, rows, columns), each.strides) for each, rows, columns in matrices if each is not None]
 
 
+def _key_gradients(spec: AttentionGradientSpec, side: "_Side", each_tile: Sequence[str] = ()) -> list[str]:
+    owned, other = (spec.attention.key, spec.attention.value), (spec.attention.query, spec.grad)
+    return _gradient(spec, side, owned, other, spec.key_grad, spec.value_grad, each_tile)
+
+
 def _gradient(
     spec: AttentionGradientSpec,
     side: "_Side",
@@ -75,6 +115,7 @@ def _gradient(
     other: tuple[Operand, Operand],
     deep_grad: Operand,
     wide_grad: Operand | None,
+    each_tile: Sequence[str] = (),
 ) -> list[str]:
     given = spec.attention
     mix = side.mix("deep_grad", "slopes", "deep_tile", given.depth)
@@ -84,7 +125,6 @@ def _gradient(
         store += side.store_rows(wide_grad, "wide_grad", given.value_depth)
     return _lines(
         "gradient",
-        setup=side.setup(),
         load=side.load_rows(owned[0], "deep", given.depth) + side.load_rows(owned[1], "wide", given.value_depth),
         exp=side.exp,
         stage=side.stage(*other),
@@ -94,7 +134,7 @@ def _gradient(
         share=side.of_query(spec.shares),
         dot=side.of_query(spec.dots),
         scale=side.scale,
-        mix=mix,
+        mix=[*mix, *each_tile],
         store=store,
     )
 
@@ -106,7 +146,7 @@ class _Side:
         self._given, self._writer, self._crew, self._owns_keys = given, writer, crew, owns_keys
         self._dtype = given.query.dtype.arithmetic
         self._vectors = writer.dialect(crew.lanes)
-        self._unravel_batch, self._batch = unravel(writer, "batch", given.batch, "batch")
+        self.unravel_batch, self.batch = unravel(writer, "batch", given.batch, "batch")
         self.scale = self._vectors.literal(given.scale, self._dtype)
         self.exp = self._vectors.call("exp", self._dtype, "").removesuffix("()")
 
@@ -114,7 +154,7 @@ class _Side:
         given, crew = self._given, self._crew
         owns, others = (given.keys, given.queries) if self._owns_keys else (given.queries, given.keys)
         row_bytes = (given.depth + given.value_depth) * self._dtype.itemsize
-        tile = next((tile for tile in (16, 8) if tile * row_bytes <= crew.local_memory // 2), 4)
+        tile = next((tile for tile in (_LONGEST_TILE, 8) if tile * row_bytes <= crew.local_memory // 2), 4)
         return _lines(
             "setup",
             number=self._type(1),
@@ -133,26 +173,42 @@ class _Side:
             ),
             owns=self._writer.size("own_count", owns),
             others=self._writer.size("other_count", others),
-            unravel_batch=self._unravel_batch,
-            shift=self._shift(),
             lane_numbers=f"(vector)({', '.join(map(str, range(crew.lanes)))})",
         )
 
+    def own_group(self) -> list[str]:
+        """For a kernel that has a work-group for each group of rows."""
+        numbers = "const index_t batch = get_group_id(0) / groups, group = get_group_id(0) % groups;"
+        return [numbers, *self.unravel_batch, *self.place()]
+
+    def place(self) -> list[str]:
+        return _lines("place", shift=self._shift())
+
     def load(self, operand: Operand, *columns: str) -> str:
         """The owned rows' elements."""
-        return self._writer.load(operand, Point([*self._batch, _own(0), *columns], self._crew.lanes, len(self._batch)))
+        return self._writer.load(operand, Point([*self.batch, _own(0), *columns], self._crew.lanes, len(self.batch)))
 
     def of_query(self, statistic: Operand) -> str:
         if not self._owns_keys:
             return self.load(statistic)
-        return self._vectors.splat(self._writer.load(statistic, Point([*self._batch, "other"])), self._dtype)
+        return self._vectors.splat(self._writer.load(statistic, Point([*self.batch, "other"])), self._dtype)
 
     def stage(self, deep: Operand, wide: Operand) -> list[str]:
         """Copy the next rows of the other side into the tiles. Past the end, the last row is repeated."""
-        copies = self._copy(deep, "deep_tile", self._given.depth) + self._copy(
-            wide, "wide_tile", self._given.value_depth
-        )
+        rows = "TILE", "min(front + j, others - 1)"
+        copies = self.copy(deep, "deep_tile", self._given.depth, *rows)
+        copies += self.copy(wide, "wide_tile", self._given.value_depth, *rows)
         return [_BARRIER, *copies, _BARRIER] if self._crew.members > 1 else copies
+
+    def copy(self, operand: Operand, tile: str, width: int, count: str, row: str) -> list[str]:
+        """Copy `count` rows into a tile. `row` is the one that becomes row `j`."""
+        run = self._crew.run if width % self._crew.run == 0 else 1
+        loaded = self._writer.load(operand, Point([*self.batch, row, "d"], run))
+        body = [
+            f"const uint j = at / {width}, d = at % {width};",
+            f"vstore{run}({loaded}, 0, &{tile}[j][d]);" if run > 1 else f"{tile}[j][d] = {loaded};",
+        ]
+        return block(f"for (uint at = member * {run}; at < {count} * {width}; at += MEMBERS * {run})", body)
 
     def scores(self, owned: str) -> list[str]:
         dots = self.dots("scores", owned, "deep_tile", self._given.depth, after=f" * {self.scale}")
@@ -181,20 +237,20 @@ class _Side:
         lines = []
         for lane in range(self._crew.lanes):
             element = self._vectors.lane(register, lane, self._dtype) if self._crew.lanes > 1 else register
-            (statement,) = self._writer.store(operand, Point([*self._batch, _own(lane), *columns]), element)
+            (statement,) = self._writer.store(operand, Point([*self.batch, _own(lane), *columns]), element)
             lines.append(f"if ({_own(lane)} >= start) {statement}")
         return lines
 
     def load_rows(self, operand: Operand, array: str, width: int) -> list[str]:
         if not self._turns_squares(operand, width):
             return [f"for (int d = 0; d < {width}; d++) {array}[d][v] = {self.load(operand, 'd')};"]
-        row = self._writer.load(operand, Point([*self._batch, _own("i"), "d"], self._crew.lanes))
+        row = self._writer.load(operand, Point([*self.batch, _own("i"), "d"], self._crew.lanes))
         return _by_squares(width, f"square[i] = {row};", f"{array}[d + i][v] = square[i];")
 
     def store_rows(self, operand: Operand, array: str, width: int) -> list[str]:
         if not self._turns_squares(operand, width):
             return block(f"for (int d = 0; d < {width}; d++)", self.store(operand, f"{array}[d][v]", "d"))
-        (row,) = self._writer.store(operand, Point([*self._batch, _own("i"), "d"], self._crew.lanes), "square[i]")
+        (row,) = self._writer.store(operand, Point([*self.batch, _own("i"), "d"], self._crew.lanes), "square[i]")
         return _by_squares(width, f"square[i] = {array}[d + i][v];", f"if ({_own('i')} >= start) {row}")
 
     def _turns_squares(self, operand: Operand, width: int) -> bool:
@@ -211,7 +267,7 @@ class _Side:
     def _shift(self) -> str:
         if self._given.query_start is None:
             return "0"
-        start = self._writer.load(self._given.query_start, Point([*self._batch, "0", "0"]))
+        start = self._writer.load(self._given.query_start, Point([*self.batch, "0", "0"]))
         # Beyond these bounds nothing changes, and an index could overflow.
         sign, queries, keys = ("-", "others", "owns") if self._owns_keys else ("", "owns", "others")
         return f"{sign}(index_t)clamp({start}, -(long){queries}, (long){keys})"
@@ -225,15 +281,6 @@ class _Side:
         if mask.dtype is bool_:
             return vectors.select(self.load(mask, "other"), "(vector)0", "(vector)(-INFINITY)", self._dtype)
         return vectors.convert(self.load(mask, "other"), mask.dtype.arithmetic, self._dtype)
-
-    def _copy(self, operand: Operand, tile: str, width: int) -> list[str]:
-        run = self._crew.run if width % self._crew.run == 0 else 1
-        loaded = self._writer.load(operand, Point([*self._batch, "min(front + j, others - 1)", "d"], run))
-        body = [
-            f"const int j = at / {width}, d = at % {width};",
-            f"vstore{run}({loaded}, 0, &{tile}[j][d]);" if run > 1 else f"{tile}[j][d] = {loaded};",
-        ]
-        return block(f"for (int at = member * {run}; at < TILE * {width}; at += MEMBERS * {run})", body)
 
 
 def _own(lane: int | str) -> str:

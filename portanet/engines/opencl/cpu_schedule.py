@@ -12,6 +12,7 @@ from portanet.engines.codegen import (
     Rows,
     walk,
 )
+from portanet.engines.opencl import attention
 from portanet.engines.opencl.attention import Crew
 from portanet.engines.opencl.cpu_matmul import Blocking, CpuTiles
 from portanet.engines.opencl.cpu_rows import (
@@ -28,7 +29,7 @@ from portanet.engines.opencl.dialect import OpenCLDialect
 from portanet.engines.opencl.matmul import Product
 from portanet.engines.opencl.schedule import Schedule
 from portanet.engines.opencl.source import KernelSource, finish_kernel
-from portanet.engines.optional_specs import RowSpec
+from portanet.engines.optional_specs import AttentionGradientSpec, RowSpec
 from portanet.engines.scalar import Load
 from portanet.engines.specs import KernelSpec, MapSpec
 from portanet.layout import Shape, round_up
@@ -140,6 +141,18 @@ class CpuSchedule(Schedule):
         lanes = next(lanes for lanes in (run, min(run, 4), 1) if lanes <= rows)
         vectors, sums = 2 if rows >= 2 * run else 1, 8 if self.vector_bytes == 64 else 4
         return Crew(1, vectors, lanes, run, sums, self.local_memory)
+
+    def attention_gradient(self, spec: AttentionGradientSpec) -> tuple[list[KernelSource], int]:
+        """With enough heads for every core, one pass over each makes five products where two passes make seven."""
+        given, cores = spec.attention, self.compute_units
+        heads, dtype = prod(given.batch), given.query.dtype.arithmetic
+        crew = self.attention_crew(dtype, given.keys)
+        if 5 * round_up(heads, cores) > 7 * heads or not attention.can_take_whole_heads(given, crew):
+            return super().attention_gradient(spec)
+        share = max(heads // (cores * _SHARES_PER_CORE), 1)
+        writer, items = self.writer(spec), -(-heads // share)
+        source = self.finish(spec, writer, attention.all_gradients(spec, writer, crew, share=share), (items, 1))
+        return [source], items * attention.room_for_a_head(given) * dtype.itemsize
 
     def finish(
         self, spec: KernelSpec, writer: KernelWriter, body: list[str], groups: tuple[int, int], size: int = 1

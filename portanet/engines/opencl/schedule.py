@@ -42,9 +42,8 @@ class Schedule(codegen.Schedule[KernelSource]):
                 return self.product(spec)
             case AttentionSpec(attention=given):
                 return [self._attention(spec, attention.forward, given.queries)], 0
-            case AttentionGradientSpec(attention=given):
-                sides = (attention.query_gradient, given.queries), (attention.key_gradients, given.keys)
-                return [self._attention(spec, *side) for side in sides], 0
+            case AttentionGradientSpec():
+                return self.attention_gradient(spec)
             case CholeskySpec():
                 return [
                     self.for_each(spec, spec.shape[:1], cholesky(spec), vectorize=False, cost=prod(spec.shape[1:]) * 4)
@@ -81,6 +80,11 @@ class Schedule(codegen.Schedule[KernelSource]):
 
         second = self.for_each(spec, shape, add_up, vectorize=can_vectorize(spec.epilogue), cost=parts)
         return [first, second], layout.size * spec.dtype.itemsize
+
+    def attention_gradient(self, spec: AttentionGradientSpec) -> tuple[list[KernelSource], int]:
+        given = spec.attention
+        sides = (attention.query_gradient, given.queries), (attention.key_gradients, given.keys)
+        return [self._attention(spec, *side) for side in sides], 0
 
     @abstractmethod
     def tile_choices(self) -> Sequence[Tiles]:

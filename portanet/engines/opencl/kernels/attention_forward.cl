@@ -1,5 +1,3 @@
-$setup
-
 // Softmax in one pass: when a tile raises the highest score so far, what has been summed fades to match.
 vector query[DEPTH][VECTORS], mixed[VALUE_DEPTH][VECTORS], highest[VECTORS], peak[VECTORS], total[VECTORS];
 for (int v = 0; v < VECTORS; v++) {

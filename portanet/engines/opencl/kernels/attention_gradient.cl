@@ -1,5 +1,3 @@
-$setup
-
 // With p the softmax of the scores, a score's gradient is p · (grad·value − grad·out). That is symmetric in the two
 // sides, so one kernel serves both: `deep` is the queries or the keys, and `wide` the cotangents or the values.
 vector deep[DEPTH][VECTORS], deep_grad[DEPTH][VECTORS], wide[VALUE_DEPTH][VECTORS], wide_grad[VALUE_DEPTH][VECTORS];

@@ -11,21 +11,10 @@ enum {
     $constants
     OWNED = VECTORS * LANES,
 };
-__local number deep_tile[TILE][DEPTH], wide_tile[TILE][VALUE_DEPTH];
+__local number deep_tile[TILE][DEPTH] __attribute__((aligned(64)));
+__local number wide_tile[TILE][VALUE_DEPTH] __attribute__((aligned(64)));
 
 const index_t owns = $owns, others = $others;
 const index_t groups = (owns + MEMBERS * OWNED - 1) / (MEMBERS * OWNED);
-const index_t batch = get_group_id(0) / groups;
-$unravel_batch
 const int member = get_local_id(0);
-const index_t group_start = get_group_id(0) % groups * MEMBERS * OWNED;
-// At a ragged edge the rows are moved back to fit, and those before `start` are not stored.
-const index_t start = group_start + member * OWNED;
-const index_t own = min(start, owns - OWNED);
 const vector lane_numbers = $lane_numbers;
-
-// An owned row stands level with the other side's row whose number is greater by `shift`.
-const index_t shift = $shift;
-// Under a causal mask, whole tiles are hidden from the group, and are not read.
-const index_t begin = CAUSAL && OWNS_KEYS ? max(min(group_start, owns - OWNED) + shift, (index_t)0) : 0;
-const index_t end = CAUSAL && !OWNS_KEYS ? min(min(group_start + MEMBERS * OWNED, owns) + shift, others) : others;
