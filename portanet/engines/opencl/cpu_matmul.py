@@ -13,14 +13,18 @@ from portanet.layout import round_up
 # Times, as the number of multiply-adds that take as long.
 _WAKING_A_THREAD = 1 << 18
 _A_SECOND_PASS = 1 << 20
-_PACKING_A_NUMBER = 12
+_PACKING_A_NUMBER = 32
+_READING_ALONG_A_ROW, _READING_DOWN_A_COLUMN = 6, 24
 _ADDING_A_PART = 48
 
+_STRAGGLING = 7  # cores never keep in step, so the last one ends later by about this fraction of a block
 _MOST_SCRATCH_BYTES = 256 << 10
 _LONGEST_TABLE = 1024
 _MOST_COLUMN_DEPTH = 128
 _SUMS_IN_FLIGHT = 8  # fewer leave the multipliers waiting for their own results
-_PAGE = 4096
+_PAGE, _CACHE_LINE = 4096, 64
+_SHORTEST_LEG = 4
+_LINES_A_TILE = 18  # that are fetched ahead, of each operand
 
 # Rows and vectors, by the size of a vector: as many sums as the registers hold beside the operands. Vectors of 16 bytes
 # may have 16 registers or 32.
@@ -106,6 +110,11 @@ class Blocking:
             return product.epilogue(f"vload{width}(0, {place})" if width > 1 else f"*({place})", coordinates[0], width)
 
         epilogue_lanes = lanes if can_vectorize(product.spec.epilogue) else 1
+        epilogue = walk(writer, (product.columns,), ("left", "left + width"), "column", epilogue_lanes, finish_columns)
+        streams = [f"PREFETCH({address});" for address in product.streams("column")]
+        legs = self._legs(block, len(streams))
+        lines_a_leg = -(-_LINES_A_TILE // legs)
+        is_flat, a_in_place = not any(map(product.is_nested, ("row", "k", "column"))), self._reads_a_in_place(block)
         padding = round_up(self._tile_rows, lanes)  # a packed vector may reach past the last row
         text = fill(
             template("matmul_cpu"),
@@ -121,7 +130,11 @@ class Blocking:
                 TILE_VECTORS=self._tile_vectors,
                 MOST_DEPTH=self._most_depth,
                 SCRATCH=self._scratch,
-                A_IN_PLACE=self._reads_a_in_place(block),
+                A_IN_PLACE=a_in_place,
+                LEGS=legs,
+                LINE=_CACHE_LINE // product.sum_dtype.itemsize,
+                A_LINES_A_LEG=lines_a_leg if is_flat and a_in_place and product.a_runs_deep else 0,
+                B_LINES_A_LEG=lines_a_leg if is_flat else 0,
                 A_RUNS_DEEP=product.a_runs_deep,
                 B_RUNS_DEEP=product.b_runs_deep,
             ),
@@ -134,10 +147,8 @@ class Blocking:
             block_columns=writer.size("block_columns", block.columns),
             block_depth=writer.size("block_depth", block.depth),
             multiply_add=product.multiply_add("a", "b[j]", "tile[i][j]"),
-            epilogue=walk(
-                writer, (product.columns,), ("left", "left + width"), "column", epilogue_lanes, finish_columns
-            ),
-            prefetch=[f"PREFETCH({address});" for address in product.streams("(left + c)")],
+            epilogue=epilogue,
+            fetch_ahead=fill(template("matmul_cpu_ahead"), streams=streams, b_place=product.place_in_b()).splitlines(),
         )
         return text.splitlines(), self._count(block)
 
@@ -151,6 +162,13 @@ class Blocking:
         vectors = min(range(1, widest + 1), key=lambda vectors: round_up(columns, vectors) * (1 + 0.25 / vectors**2))
         tallest = max(most_rows, min(most_rows * widest // vectors, _SUMS_IN_FLIGHT))
         return -(-product.rows // -(-product.rows // tallest)), vectors
+
+    def _legs(self, block: _Block, streams: int) -> int:
+        """A leg for each row of a tile, or with many arrays to fetch, for each vector."""
+        if not self.product.writer.specialize:
+            return self._tile_rows
+        wanted = [self._tile_rows * self._tile_vectors] * (streams > 2) + [self._tile_rows]
+        return next((legs for legs in wanted if block.depth >= legs * _SHORTEST_LEG), 1)
 
     def _reads_a_in_place(self, block: _Block) -> bool:
         product = self.product
@@ -166,7 +184,7 @@ class Blocking:
 
         def even_parts(total: int, longest: int, unit: int) -> list[int]:
             fewest = -(-total // (longest // unit * unit))
-            return [round_up(-(-total // count), unit) for count in range(fewest, fewest + self._cores + 1)]
+            return [round_up(-(-total // count), unit) for count in range(fewest, fewest + 3 * self._cores + 1)]
 
         # If the depth needs several slabs anyway, columns of A are read faster in shorter ones.
         deepest = self._most_depth if product.a_runs_deep or span <= self._most_depth else self._most_depth // 2
@@ -197,7 +215,9 @@ class Blocking:
     def _time(self, block: _Block, span: int) -> int:
         """Counting idle cores, padding, and operands packed more than once."""
         turns = -(-self._count(block) * -(-self.product.depth // span) // self._cores)
-        return turns * span * (block.rows * block.columns + _PACKING_A_NUMBER * (block.rows + block.columns))
+        reading_a = _READING_ALONG_A_ROW if self.product.a_runs_deep else _READING_DOWN_A_COLUMN
+        each = span * (block.rows * block.columns + reading_a * block.rows + _PACKING_A_NUMBER * block.columns)
+        return turns * each + (each // _STRAGGLING if self._cores > 1 else 0)
 
     def _count(self, block: _Block) -> int:
         product = self.product

@@ -102,6 +102,10 @@ class Product:
         step = "1" if _step(depth) == 1 else self.writer.size("a_depth_step", _step(depth))
         return self.writer.address(matrix, start), f"{self._coordinate(depth, '(k)')} * {step}"
 
+    def place_in_b(self) -> str:
+        """The address of the element at `(k, column)`."""
+        return self.writer.address(*self._element(self.spec.b, self._b, ["(k)", "(column)"], 1))
+
     def multiply_add(self, a: str, b: str, total: str) -> str:
         return f"fma({a}, {b}, {total})" if self.sum_dtype.is_float else f"{a} * {b} + {total}"
 
@@ -137,9 +141,8 @@ class Product:
 
     def _load(self, operand: Operand, nests: tuple[Nest, Nest], indices: list[str], lanes: int) -> str:
         axis, dialect = _fast_axis(*nests), self.writer.dialect(lanes)
-        matrix = Operand(operand.slot, operand.dtype, (*operand.strides[: len(self.batch)], *map(_step, nests)))
-        point = Point([*self._batch_coordinates, *map(self._coordinate, nests, indices)], lanes, axis)
-        loaded = dialect.convert(self.writer.load(matrix, point), self.spec.dtype, self.sum_dtype)
+        loaded = self.writer.load(*self._element(operand, nests, indices, lanes))
+        loaded = dialect.convert(loaded, self.spec.dtype, self.sum_dtype)
         if lanes == 1 or nests[axis].is_flat:
             return loaded
         neighbours = [[*indices] for _ in range(lanes)]
@@ -150,6 +153,14 @@ class Product:
         )
         first, last = (self._coordinate(nests[axis], neighbours[lane][axis]) for lane in (0, -1))
         return f"{last} - {first} == {lanes - 1} ? {loaded} : {singly}" if nests[axis].has_runs else singly
+
+    def _element(
+        self, operand: Operand, nests: tuple[Nest, Nest], indices: list[str], lanes: int
+    ) -> tuple[Operand, Point]:
+        matrix = Operand(operand.slot, operand.dtype, (*operand.strides[: len(self.batch)], *map(_step, nests)))
+        return matrix, Point(
+            [*self._batch_coordinates, *map(self._coordinate, nests, indices)], lanes, _fast_axis(*nests)
+        )
 
     def _coordinate(self, nest: Nest, index: str) -> str:
         if nest.is_flat:

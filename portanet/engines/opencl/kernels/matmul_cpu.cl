@@ -70,7 +70,9 @@ for (index_t front = start; front < stop; front += $block_depth) {
         for (int c = B_RUNS_DEEP ? 0 : vector_width; c < padded_width; c++)
             *PANEL(k, c) = B(front + k, min(left + c, columns - 1));
 
+    int b_run = 0, b_along = 0;  // how far the next slab of B has been fetched
     for (int r = 0; r < height; r += TILE_ROWS) {
+        uint a_fetched = 0;
         // Pack A, keeping its fast axis fast. Or else read it where it lies, so that waiting for it overlaps.
         int packed = A_IN_PLACE ? slab : 0;
         if (A_RUNS_DEEP) {
@@ -92,12 +94,6 @@ for (index_t front = start; front < stop; front += $block_depth) {
 
         const int sums_row = $span > $block_depth ? r : 0;  // with one slab, no sums need outlive their rows
         for (int c = 0; c < width; c += TILE_COLUMNS) {
-            // The epilogue's arrays can come in from memory while this tile is multiplied.
-            for (int i = 0; front + slab == stop && i < TILE_ROWS; i++) {
-                const index_t row = min(top + r + i, rows - 1);
-                $prefetch
-            }
-
             __local const number *panel = PANEL(0, c);
             vector tile[TILE_ROWS][TILE_VECTORS];
             #pragma unroll
@@ -108,17 +104,21 @@ for (index_t front = start; front < stop; front += $block_depth) {
             __global const number *a_starts[TILE_ROWS];
             #pragma unroll
             for (int i = 0; A_IN_PLACE && i < TILE_ROWS; i++) a_starts[i] = A_ROW(min(top + r + i, rows - 1));
-            #pragma unroll $unroll
-            for (long k = 0; k < slab; k++) {
-                vector b[TILE_VECTORS];
-                #pragma unroll
-                for (int j = 0; j < TILE_VECTORS; j++) b[j] = vload$n(j, panel + k * TILE_COLUMNS);
-                #pragma unroll
-                for (int i = 0; i < TILE_ROWS; i++) {
-                    const vector a = (vector)(A_IN_PLACE ? a_starts[i][A_ALONG(front + k)]
-                                                         : a_tile[i * A_ROW_STEP + k * A_DEPTH_STEP]);
+            #pragma unroll 1
+            for (long leg = 0, k = 0; leg < LEGS; leg++) {
+                $fetch_ahead
+                #pragma unroll $unroll
+                for (const long end = (ulong)(leg + 1) * slab / LEGS; k < end; k++) {
+                    vector b[TILE_VECTORS];
                     #pragma unroll
-                    for (int j = 0; j < TILE_VECTORS; j++) tile[i][j] = $multiply_add;
+                    for (int j = 0; j < TILE_VECTORS; j++) b[j] = vload$n(j, panel + k * TILE_COLUMNS);
+                    #pragma unroll
+                    for (int i = 0; i < TILE_ROWS; i++) {
+                        const vector a = (vector)(A_IN_PLACE ? a_starts[i][A_ALONG(front + k)]
+                                                             : a_tile[i * A_ROW_STEP + k * A_DEPTH_STEP]);
+                        #pragma unroll
+                        for (int j = 0; j < TILE_VECTORS; j++) tile[i][j] = $multiply_add;
+                    }
                 }
             }
             #pragma unroll
