@@ -1,10 +1,11 @@
 """Fills `kernels/rows_cpu.cl`, which explains the loops."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import product
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain, product
 
-from portanet.engines.codegen import KernelWriter, Pass, Point, Rows, Sweep, Total, block, fill, walk
+from portanet.engines.codegen import KernelWriter, Pass, Point, Rows, Sweep, Total, block, fill, unravel, walk
 from portanet.engines.opencl.dialect import OpenCLDialect, storage_type
 from portanet.engines.opencl.source import template
 from portanet.engines.scalar import Operand
@@ -14,6 +15,8 @@ LONGEST_RUNNING_SUM = 1024  # a longer one loses too many digits
 LONGEST_KEPT_ROW = 16384
 MOST_KEPT_VALUES = 4  # each takes a row of the thread's stack, whose overflow is a crash
 _PREFETCHED_STREAMS = 16
+# A long row's vectors go in turn to several running totals, or each would wait for the one before.
+_LONG_ROW, _CHAINS = 512, 2
 
 
 def lanes_share_a_row(rows: Rows, lanes: int) -> bool:
@@ -39,7 +42,7 @@ class RowLoops:
     writer: KernelWriter
     lanes: int
     ahead: int = 0
-    """How many elements ahead to prefetch. Of several sweeps the second does, having more work to overlap it with."""
+    """How many elements ahead to prefetch."""
     abreast: int = 1
     """How many rows to sweep side by side, if lanes share a row. The sweep must need no value of a row's own."""
 
@@ -55,8 +58,8 @@ class RowLoops:
         is_in_vectors = work.can_vectorize and not lanes_share_a_row(self.rows, self.lanes)
         sweeps: list[str] = []
         earlier: list[Total] = []
-        for sweep in work.sweeps:
-            sweeps += self._sweep(sweep, earlier, self.ahead if sweep is work.sweeps[:2][-1] else 0)
+        for turn, sweep in enumerate(work.sweeps):
+            sweeps += self._sweep(sweep, earlier, partial(self._fetch_ahead, work, turn))
             earlier += sweep.totals
         return fill(
             template("rows_cpu"),
@@ -78,15 +81,28 @@ class RowLoops:
             ),
         ).splitlines()
 
-    def _sweep(self, sweep: Sweep, earlier: list[Total], ahead: int) -> list[str]:
+    def _fetch_ahead(self, work: Pass, turn: int, point: Point) -> list[str]:
+        """Each sweep fetches its share of what the first will read, so that memory is never idle."""
+        if work.parts > 1:  # only one sweep reads the rows
+            return prefetches(self.writer, work.sweeps[turn].reads, point, self.ahead)
+        *outer, term = point.coordinates
+        length = self.writer.size("last_length", self.rows.reduced[-1])
+        slower = replace(
+            point, coordinates=[*outer, f"(index_t)((ulong)({turn} * {length} + {term}) / {len(work.sweeps)})"]
+        )
+        return prefetches(self.writer, work.sweeps[0].reads, slower, self.ahead)
+
+    def _sweep(self, sweep: Sweep, earlier: list[Total], fetch_ahead: Callable[[Point], list[str]]) -> list[str]:
         writer, dtype = self.writer, self.rows.dtype
         lanes, is_shared = self.lanes if sweep.can_vectorize else 1, lanes_share_a_row(self.rows, self.lanes)
         term_lanes = lanes if is_shared and not sweep.combines_parts else 1
 
-        def some_rows(first: list[str], count: int) -> list[str]:
-            """`count` neighbouring rows: in the lanes of one vector, or else each with vectors of its own."""
-            width = 1 if is_shared else count
-            rows = [first, *([*first[:-1], f"({first[-1]} + {each})"] for each in range(1, count // width))]
+        takes_turns = term_lanes > 1 and sweep.totals and sweep.shape[0] == self.rows.length >= _LONG_ROW
+
+        def some_rows(rows: list[list[str]], width: int) -> list[str]:
+            """Rows that each have vectors of their own, or else one and the `width` that follow it in the lanes."""
+            first, turns = rows[0], _CHAINS if len(rows) == 1 and takes_turns else 1
+            rows = rows * turns
             lines, known = self._read([total for total in earlier if total.number in sweep.before.needs], first, width)
             before, values = sweep.before.run(writer, Point(first, width), known)
 
@@ -100,17 +116,23 @@ class RowLoops:
                     statements.append(self._take_in(total, f"{running}_{total.name}", each, point.lanes))
                 for at, each in zip(sweep.keeps, results[len(sweep.totals) :], strict=True):
                     statements += plain.store(f"kept_{at}", term[-1], "1", self.rows.dtype_of(at), each)
-                return block("", prefetches(writer, sweep.reads, point, ahead) + statements)
+                return block("", fetch_ahead(point) + statements)
 
             def each_row(term: list[str], term_width: int) -> list[str]:
-                return [line for number in range(len(rows)) for line in one_term(number, term, term_width)]
+                return [line for number in range(len(rows) // turns) for line in one_term(number, term, term_width)]
 
             lines += before
             for number, total in product(range(len(rows)), sweep.totals):
                 lines.append(self._declare(total, f"running{number}", width))
                 lines += [self._declare(total, f"lanes{number}", term_lanes)] if term_lanes > 1 else []
+            begin = "front"
+            if turns > 1:
+                each_turn = [one_term(turn, [f"(next + {turn * lanes})"], lanes) for turn in range(turns)]
+                begin = "next"
+                lines.append("index_t next = front;")
+                lines += block(f"for (; next + {turns * lanes} <= back; next += {turns * lanes})", [*chain(*each_turn)])
             lines += walk(
-                writer, sweep.shape, ("front", "back"), "p" if sweep.combines_parts else "r", term_lanes, each_row
+                writer, sweep.shape, (begin, "back"), "p" if sweep.combines_parts else "r", term_lanes, each_row
             )
             for (number, row), total in product(enumerate(rows), sweep.totals):
                 running, (ending, names) = f"running{number}_{total.name}", self._read([total], row, width)
@@ -132,9 +154,23 @@ class RowLoops:
             f"for (index_t front = {first}; front < {last}; front += {length})",
             [
                 f"const index_t back = min(front + {length}, (index_t){last});",
-                *walk(writer, self.rows.kept, ("top", "bottom"), "i", self.abreast if is_shared else lanes, some_rows),
+                *self._each_row(some_rows, 1 if is_shared else lanes),
             ],
         )
+
+    def _each_row(self, body: Callable[[list[list[str]], int], list[str]], lanes: int) -> list[str]:
+        """Rows that are swept abreast lie far apart in their block, so that each is part of a long stream."""
+        lines, begin = [], "top"
+        if self.abreast > 1:
+            places = [
+                unravel(self.writer, f"(nearest + {each} * gap)", self.rows.kept, f"row{each}_")
+                for each in range(self.abreast)
+            ]
+            together = [line for setup, _ in places for line in setup] + body([row for _, row in places], 1)
+            lines.append(f"const index_t gap = (bottom - top) / {self.abreast};")
+            lines += block("for (index_t nearest = top; nearest < top + gap; nearest++)", together)
+            begin = f"top + {self.abreast} * gap"
+        return lines + walk(self.writer, self.rows.kept, (begin, "bottom"), "i", lanes, lambda row, n: body([row], n))
 
     def _fold(self, total: Total, wide: str, running: str, lanes: int) -> list[str]:
         """Fold the lanes in half until two are left, and take those into the row's running total."""

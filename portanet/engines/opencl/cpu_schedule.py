@@ -37,8 +37,7 @@ from portanet.layout import Shape, round_up
 _ELEMENTS_WORTH_A_THREAD = 16384
 _SHARES_PER_CORE = 4  # so that one slow core does not hold up the rest
 _SHORTEST_KEPT_ROW = 32
-_ROWS_ABREAST = 8
-_SHORTEST_STREAM = 2048  # bytes: shorter rows share a page, in which a processor follows only one stream
+_STREAMS = 16
 _CACHE_PER_CORE = 32  # a core's own cache is about this fraction of them all
 _PREFETCH_DISTANCE = 1024
 _ELEMENTS_WORTH_A_PASS = 65536
@@ -98,17 +97,15 @@ class CpuSchedule(Schedule):
             if rows.length <= min(span, LONGEST_KEPT_ROW) and rows.reduced[-1] == rows.length >= _SHORTEST_KEPT_ROW:
                 work = rows.remembering(MOST_KEPT_VALUES)
                 block_rows = 1 if any(sweep.keeps for sweep in work.sweeps) else block_rows
-            is_plain = len(work.sweeps) == 1 and not work.sweeps[0].before.gives and rows.kept[-1] >= _ROWS_ABREAST
+            streams = sum(any(each.strides[: len(rows.kept)]) for each in work.sweeps[0].reads)
+            is_plain = len(work.sweeps) == 1 and not work.sweeps[0].before.gives and rows.count >= _STREAMS
             if is_plain and rows.count * rows.length > self.most_cached // _CACHE_PER_CORE:
                 # Such as a product with a vector. Memory serves several streams faster than one.
-                abreast = _ROWS_ABREAST
-                if any(rows.length * each.dtype.itemsize < _SHORTEST_STREAM for each in work.sweeps[0].reads):
-                    ahead = abreast * rows.length
-                share, block_rows = round_up(share, abreast), round_up(max(block_rows, 1), abreast)
-            elif self._is_huge(
-                rows.kept + rows.reduced
-            ):  # with several sweeps, the next block comes in during this one
-                ahead = min(block_rows * rows.length, _ELEMENTS_IN_L2 // 4) if len(work.sweeps) > 1 else 0
+                abreast = -(-_STREAMS // max(streams, 1))
+                share, block_rows = round_up(share, abreast), MOST_ROWS_IN_A_BLOCK
+            elif self._is_huge(rows.kept + rows.reduced):
+                # With several sweeps, the next block comes in during this one.
+                ahead = min(max(block_rows, 1) * rows.length, _ELEMENTS_IN_L2 // 4) if len(work.sweeps) > 1 else 0
                 ahead = max(ahead, _PREFETCH_DISTANCE)
         else:  # the wider a block, the longer the runs of memory that it reads
             widest = -(-rows.count * work.parts // self.compute_units)
