@@ -161,7 +161,11 @@ class _Fuser:
     def _merge_rows(self, group: Group, host: Group, needs: list[tuple[Group, Read]]) -> bool:
         """They run where the host did if the group's inputs are ready by then, or later if nothing waits for it."""
         is_ready = all(source.position <= host.position for source, _ in needs)
-        if not self._has_rows or group.site.phase != host.site.phase or not (is_ready or host not in self._read):
+        # An optimizer's update may follow a backward pass's reduction into its kernel.
+        is_in_phase = group.site.phase == host.site.phase or (
+            group.site.phase < host.site.phase and not frame_of(group)
+        )
+        if not self._has_rows or not is_in_phase or not (is_ready or host not in self._read):
             return False
         rows = joined(host, group, host.position if is_ready else group.position)
         if rows is None or len(nodes := list(rows.nodes())) > _MOST_NODES or len(rows.operands) >= self._max_operands:
