@@ -259,7 +259,7 @@ def kernel(
 def host_call(
     function: Callable[..., NDArray[Any]], dtype: DType, shape: Shape, *inputs: Node, after: tuple[Node, ...]
 ) -> Node:
-    """An effect: at each run, `function` gets for each input what fills an array with it. Its result is uploaded."""
+    """An effect: at each run, `function` gets what fills an array with each input. Its result is uploaded."""
     whole = tuple(in_memory(node if node.is_whole else copy(node)) for node in inputs)
     return Node(Kind.HOST, dtype, contiguous(shape), whole, function, after)
 

@@ -2,10 +2,11 @@
 
 import time
 from collections.abc import Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from portanet.compiler import compile_graph, nodes
 from portanet.compiler.lower import HostCall
@@ -99,8 +100,12 @@ class Program:
             buffers[result] = None if step.action.is_parking else storages[result].buffer
             return
         assert isinstance(step.action, HostCall)
-        readers = [partial(self.device._read_into, storages[buffer], offsets[buffer]) for buffer, _ in given]
-        self.device.write(storages[result], step.action.function(*readers))
+
+        def read(arrays: Sequence[NDArray[Any]]) -> None:
+            places = zip(given, arrays, strict=True)
+            self.device._read_into([(storages[buffer], offsets[buffer], array) for (buffer, _), array in places])
+
+        self.device.write(storages[result], step.action.function(read))
 
 
 def dense_copy(value: Stored, order: Axes | None = None) -> Stored:

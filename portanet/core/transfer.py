@@ -1,7 +1,6 @@
 """Moves numbers between the host and a device."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -86,11 +85,14 @@ def host_call(
     """
     kinds = [(operand.shape, operand.dtype.numpy) for operand in operands]
 
-    def call(*readers: Callable[[NDArray[Any]], None]) -> NDArray[Any]:
+    def call(read: Callable[[Sequence[NDArray[Any]]], None]) -> NDArray[Any]:
         arrays = room() if room else [np.empty(*kind) for kind in kinds]
-        for read, array in zip(readers, arrays, strict=True):
-            read(array)
+        read(arrays)
         return np.asarray(function(*arrays), dtype.numpy).reshape(shape)
+
+    def read_now(arrays: Sequence[NDArray[Any]]) -> None:
+        for array, operand in zip(arrays, operands, strict=True):
+            np.copyto(array, download(operand))
 
     if scope.repeating:
         raise GradientError(
@@ -100,7 +102,7 @@ def host_call(
     device.require(dtype)
     trace = scope.trace
     if trace is None:
-        return upload(call(*[partial(np.copyto, src=download(operand)) for operand in operands]), device)
+        return upload(call(read_now), device)
     inputs = [trace.node(trace.live(operand)._value) for operand in operands]
     node = trace.effect(nodes.Kind.HOST, lambda after: nodes.host_call(call, dtype, shape, *inputs, after=after))
     return Tensor._of(trace.value(node, device))

@@ -14,6 +14,7 @@ from portanet.engines.interface import (
     Call,
     ComputeEngine,
     DeviceInfo,
+    Download,
     Kernel,
     Region,
     Replay,
@@ -48,10 +49,10 @@ from portanet.engines.specs import GatherSpec, KernelSpec, MapSpec, MatmulSpec, 
 __all__ = [
     "INTERFACE_VERSION", "PRIMITIVES", "Accumulator", "Apply", "Attention", "AttentionGradientSpec", "AttentionSpec",
     "Buffer", "Call", "Check", "CholeskySpec", "Combine", "ComputeEngine", "Constant", "ContractionSpec", "Device",
-    "DeviceInfo", "DeviceReport", "DiskCache", "EngineFactory", "Evaluator", "GatherSpec", "Index", "Instruction",
-    "Kernel", "KernelSpec", "Load", "MapSpec", "MatmulSpec", "Operand", "ReduceSpec", "Region", "Replay", "RowSpec",
-    "Scalar", "ScalarProgram", "ScatterSpec", "Store", "TriangularSolveSpec", "available", "hookimpl", "host_view",
-    "register", "survey", "with_epilogue",
+    "DeviceInfo", "DeviceReport", "DiskCache", "Download", "EngineFactory", "Evaluator", "GatherSpec", "Index",
+    "Instruction", "Kernel", "KernelSpec", "Load", "MapSpec", "MatmulSpec", "Operand", "ReduceSpec", "Region", "Replay",
+    "RowSpec", "Scalar", "ScalarProgram", "ScatterSpec", "Store", "TriangularSolveSpec", "available", "hookimpl",
+    "host_view", "register", "survey", "with_epilogue",
 ]  # fmt: skip
 
 

@@ -1,6 +1,6 @@
 """An engine, with what the core keeps for every engine: its pool, its fault word and its compiled kernels."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from portanet.dtypes import DType, float32, float64
 from portanet.engines.faults import FaultWord
-from portanet.engines.interface import ComputeEngine, Kernel
+from portanet.engines.interface import ComputeEngine, Download, Kernel
 from portanet.engines.interrupts import repeat_lost_interrupts
 from portanet.engines.pool import BufferPool, Storage
 from portanet.engines.scalar import Apply, Load, Operand, ScalarProgram, Store
@@ -75,14 +75,12 @@ class Device:
     def download(self, storage: Storage, dtype: DType, layout: Layout) -> NDArray[Any]:
         """A host copy of a contiguous layout. Raises the pending fault, if there is one."""
         array = np.empty(layout.shape, dtype.numpy)
-        self._read_into(storage, layout.offset, array)
-        self.fault_word.raise_if_set()
+        self.fault_word.raise_if_set(after=_downloads([(storage, layout.offset, array)]))
         return array
 
-    def _read_into(self, storage: Storage, offset: int, out: NDArray[Any]) -> None:
-        """Fill the contiguous `out`, from `offset` of its elements into the storage. A pending fault stays pending."""
-        if out.size:
-            self.engine.download(storage.buffer, offset * out.itemsize, out.reshape(-1).view(np.uint8))
+    def _read_into(self, reads: Iterable[tuple[Storage, int, NDArray[Any]]]) -> None:
+        """Fill each contiguous array, from an offset in its elements into a storage. A pending fault stays pending."""
+        self.engine.download_all(_downloads(reads))
 
     def synchronize(self) -> None:
         self.engine.synchronize()
@@ -120,3 +118,11 @@ class Device:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._resolve, (self._label,)
+
+
+def _downloads(reads: Iterable[tuple[Storage, int, NDArray[Any]]]) -> list[Download]:
+    return [
+        (storage.buffer, offset * out.itemsize, out.reshape(-1).view(np.uint8))
+        for storage, offset, out in reads
+        if out.size
+    ]

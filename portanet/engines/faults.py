@@ -1,11 +1,12 @@
 """The fault word: how a kernel reports a bad index or pivot without making the host wait."""
 
 import zlib
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from portanet.engines.interface import ComputeEngine
+from portanet.engines.interface import ComputeEngine, Download
 from portanet.engines.pool import Storage
 from portanet.errors import PortanetError
 
@@ -39,12 +40,18 @@ class FaultWord:
         self.unread = False  # whether a kernel that could fault was launched since the last look
         self._clear()
 
-    def raise_if_set(self, *, is_prompt: bool = False) -> None:
+    def raise_if_set(self, *, is_prompt: bool = False, after: Sequence[Download] = ()) -> None:
+        """`after` are downloads to make first, within the same wait."""
         if not self.unread:
+            self._engine.download_all(after)
             return
         self.unread = False
         words = np.empty(2, np.int64)
-        self._engine.download(self.storage.buffer, 0, words.view(np.uint8))
+        try:
+            self._engine.download_all([*after, (self.storage.buffer, 0, words.view(np.uint8))])
+        except BaseException:
+            self.unread = True
+            raise
         code, value = words.tolist()
         if code:
             self._clear()

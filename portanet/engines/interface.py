@@ -14,6 +14,7 @@ INTERFACE_VERSION = 1
 
 Buffer: TypeAlias = Any  # whatever the engine's `allocate` returns
 Region: TypeAlias = tuple[Buffer, int]  # a buffer, and an offset into it in elements of the operand's dtype
+Download: TypeAlias = tuple[Buffer, int, NDArray[np.uint8]]  # the arguments of `download`
 Launch: TypeAlias = Callable[[Sequence[Region], Sequence[np.generic]], None]
 Replay: TypeAlias = Callable[[Sequence[Buffer], Sequence[int], Sequence[np.generic]], None]
 
@@ -93,6 +94,11 @@ class ComputeEngine(ABC):
     @abstractmethod
     def compile(self, specs: Sequence[KernelSpec]) -> Sequence[Kernel]:
         """One kernel for each spec. They come together because one big build is faster than many small ones."""
+
+    def download_all(self, downloads: Sequence[Download]) -> None:
+        """`download` with each of these arguments. An engine that queues its work can wait just once for them all."""
+        for each in downloads:
+            self.download(*each)
 
     def sequence(self, calls: Sequence[Call]) -> Replay:
         """A function of `(buffers, offsets, scalars)` that makes the calls in order. It must keep no buffer alive.

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from portanet import settings
 from portanet.engines.disk_cache import DiskCache
-from portanet.engines.interface import Buffer, Call, ComputeEngine, DeviceInfo, Kernel, Replay
+from portanet.engines.interface import Buffer, Call, ComputeEngine, DeviceInfo, Download, Kernel, Replay
 from portanet.engines.opencl.cpu_schedule import CpuSchedule
 from portanet.engines.opencl.drivers import find_devices
 from portanet.engines.opencl.gpu_schedule import GpuSchedule
@@ -36,6 +36,7 @@ from portanet.engines.tuning import Tiles
 from portanet.lru import LruCache
 
 _REGION_BYTES = 16  # a pointer and an offset
+_MOST_OPERANDS = 128
 
 
 class OpenCLEngine(ComputeEngine):
@@ -96,7 +97,7 @@ class OpenCLEngine(ComputeEngine):
             priority=_priority(device),
             memory=device.global_mem_size,
             max_buffer=device.max_mem_alloc_size,
-            max_operands=min(DeviceInfo.max_operands, self._argument_limit // _REGION_BYTES - 1),
+            max_operands=min(_MOST_OPERANDS, self._argument_limit // _REGION_BYTES - 1),
             optional_families=frozenset(
                 {RowSpec, ContractionSpec, AttentionSpec, AttentionGradientSpec, CholeskySpec, TriangularSolveSpec}
             ),
@@ -111,7 +112,10 @@ class OpenCLEngine(ComputeEngine):
         self.runtime.upload(buffer, data)
 
     def download(self, buffer: Buffer, start: int, out: NDArray[np.uint8]) -> None:
-        self.runtime.download(buffer, start, out)
+        self.runtime.download([(buffer, start, out)])
+
+    def download_all(self, downloads: Sequence[Download]) -> None:
+        self.runtime.download(downloads)
 
     def synchronize(self) -> None:
         self.runtime.finish()

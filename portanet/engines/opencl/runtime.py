@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from portanet.engines.codegen import show_source
 from portanet.engines.disk_cache import DiskCache
+from portanet.engines.interface import Download
 from portanet.engines.opencl.pacing import Pacer
 from portanet.engines.opencl.source import KernelSource, program_text
 from portanet.errors import EngineError, OutOfMemoryError
@@ -172,10 +173,14 @@ class Runtime:
         except cl.Error as error:
             raise self._failure(f"uploading {data.size:,} bytes", error) from error
 
-    def download(self, buffer: cl.Buffer, start: int, out: NDArray[np.uint8]) -> None:
+    def download(self, downloads: Sequence[Download]) -> None:
+        """The queue is in order, so only the last is waited for."""
         self.check_process()
+        events = []  # dropping one would wait for it
         try:
-            cl.enqueue_copy(self.queue, out, buffer, src_offset=start)
+            for number, (buffer, start, out) in enumerate(downloads, 1):
+                is_last = number == len(downloads)
+                events.append(cl.enqueue_copy(self.queue, out, buffer, src_offset=start, is_blocking=is_last))
         except cl.Error as error:
             raise self._failure(f"downloading {out.size:,} bytes", error) from error
 
