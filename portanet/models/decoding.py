@@ -58,8 +58,8 @@ def continuation(
         latest, has_ended = prompts, np.zeros(len(prompts), bool)
         for _ in range(count):
             chosen = np.where(has_ended, latest[:, -1], sampler(reader.read(latest)))
+            latest, has_ended = chosen[:, None], np.array([token in end_tokens for token in chosen.tolist()])
             yield chosen.tolist()
-            latest, has_ended = chosen[:, None], np.isin(chosen, list(end_tokens))
             if has_ended.all():
                 return
 
@@ -95,16 +95,19 @@ class _Reader:
     def _run(self, chunk: Tokens, start: int, last: int) -> pn.Tensor:
         device = self._cache[0].keys.device
         step = _compiled(self._model, (*chunk.shape, self._capacity))
+        given = np.empty((len(chunk), 2 + chunk.shape[1]), np.int64)  # as one upload
+        given[:, :2], given[:, 2:] = (start, last), chunk
         with pn.no_grad(), _evaluating(self._model):
-            return step(pn.asarray(chunk, device=device), self._cache, pn.asarray([start, last], device=device))
+            return step(pn.asarray(given, device=device), self._cache)
 
 
 def _compiled(model: LanguageModel, sizes: tuple[int, ...]) -> Step:
     """The model's step for these sizes. It is kept for later texts, and does not keep the model alive."""
     known, weak_model = _steps.setdefault(model, LruCache(_MOST_PROGRAMS)), weakref.proxy(model)
 
-    def step(tokens: pn.Tensor, cache: list[LayerCache], places: pn.Tensor) -> pn.Tensor:
-        logits: pn.Tensor = weak_model(tokens, cache, places[0], only=places[1] if tokens.shape[1] > 1 else 0)
+    def step(given: pn.Tensor, cache: list[LayerCache]) -> pn.Tensor:
+        start, last, tokens = given[0, 0], given[0, 1], given[:, 2:]
+        logits: pn.Tensor = weak_model(tokens, cache, start, only=last if tokens.shape[1] > 1 else 0)
         return logits
 
     return known.get(sizes) or known.put(sizes, pn.jit(step))

@@ -15,6 +15,7 @@ LONGEST_RUNNING_SUM = 1024  # a longer one loses too many digits
 LONGEST_KEPT_ROW = 16384
 MOST_KEPT_VALUES = 4  # each takes a row of the thread's stack, whose overflow is a crash
 _PREFETCHED_STREAMS = 16
+_NEAR = 64  # elements
 # A long row's vectors go in turn to several running totals, or each would wait for the one before.
 _LONG_ROW, _CHAINS = 512, 2
 
@@ -82,7 +83,10 @@ class RowLoops:
         ).splitlines()
 
     def _fetch_ahead(self, work: Pass, turn: int, point: Point) -> list[str]:
-        """Each sweep fetches its share of what the first will read, so that memory is never idle."""
+        """Of several sweeps, each fetches its share of what the first will read, so that memory is never idle."""
+        if self.abreast > 1:
+            streamed = [each for each in work.sweeps[0].reads if any(each.strides[: len(self.rows.kept)])]
+            return [f"NEAR_{line}" for line in prefetches(self.writer, streamed, point, _NEAR)]
         if work.parts > 1:  # only one sweep reads the rows
             return prefetches(self.writer, work.sweeps[turn].reads, point, self.ahead)
         *outer, term = point.coordinates
