@@ -225,6 +225,13 @@ def test_shards_cover_a_batch_in_order(length):
     assert shards == [part.tolist() for part in np.array_split(range(length), 3)]
 
 
+def test_ranks_on_the_same_cores_keep_to_their_own():
+    every = {0, 1, 2, 5, 7}
+    assert [cores.own_cores(turn, [every] * 2) for turn in range(2)] == [{0, 1}, {2, 5, 7}]
+    assert cores.own_cores(1, [{0}] * 2) == {0}
+    assert cores.own_cores(0, [every, {0, 1}]) == every
+
+
 def test_cores_are_shared_among_the_ranks_that_may_use_them():
     every, low, high = set(range(8)), set(range(4)), set(range(4, 8))
     assert cores.fair_share(every, [every] * 3) == 2

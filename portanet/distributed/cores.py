@@ -17,6 +17,20 @@ def fair_share(mine: set[int], everyones: Sequence[set[int]]) -> int:
     return max(1, len(mine) // sum(bool(mine & each) for each in everyones))
 
 
+def own_cores(turn: int, everyones: Sequence[set[int]]) -> set[int]:
+    """An equal run of the cores, if the launcher left all ranks on the same ones and there are enough."""
+    cores, ranks = sorted(everyones[turn]), len(everyones)
+    if len(cores) < ranks or any(each != everyones[turn] for each in everyones):
+        return everyones[turn]
+    return set(cores[turn * len(cores) // ranks : (turn + 1) * len(cores) // ranks])
+
+
+def stay_on(cores: set[int]) -> None:
+    """Keep this thread, and those that it starts, on these cores. Else ranks that wake together may meet on one."""
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, cores)
+
+
 def limit_threads(count: int, *, overrule: bool) -> None:
     """Hold OpenCL's CPU devices and NumPy's BLAS to `count` threads. Unless `overrule`, a user's variable stands."""
     is_pocl_set = any(name.startswith("POCL") and name in os.environ for name in _OPENCL_VARIABLES)

@@ -138,7 +138,7 @@ def init(*, threads: int | None = None, timeout: float = 1800) -> Job:
             "distributed.init: a device is already in use, with all of the machine's cores; "
             "call init before making a tensor or choosing an engine"
         )
-    job = Job() if link is None else _joined(link, shares_cores=threads is None)
+    job = Job() if link is None else _joined(link, threads)
     if threads is not None:
         cores.limit_threads(threads, overrule=True)
     _job = job
@@ -152,17 +152,20 @@ def leave() -> int | None:
     return _job.rank if _job._link.leave() else None
 
 
-def _joined(link: Link, *, shares_cores: bool) -> Job:
+def _joined(link: Link, threads: int | None) -> Job:
     host, mine = socket.gethostname(), cores.allowed_cores()
     link.meet("init")
     hosts, allowed, random_states = zip(*link.gather((host, mine, link.rank or get_rng_state())), strict=True)
     neighbours = [rank for rank, each in enumerate(hosts) if each == host]
-    if shares_cores and len(neighbours) > 1:
-        cores.limit_threads(cores.fair_share(mine, [allowed[rank] for rank in neighbours]), overrule=False)
-    registry.take_turn(neighbours.index(link.rank))
+    turn, everyones = neighbours.index(link.rank), [allowed[rank] for rank in neighbours]
+    if threads is None and len(neighbours) > 1:
+        cores.limit_threads(cores.fair_share(mine, everyones), overrule=False)
+    if len(own := cores.own_cores(turn, everyones)) >= (threads or 1):
+        cores.stay_on(own)
+    registry.take_turn(turn)
     set_rng_state(random_states[0])
     default_generator._rank = link.rank
-    return Job(link, neighbours.index(link.rank))
+    return Job(link, turn)
 
 
 def _listed(call: str, tensors: Iterable[Tensor]) -> list[Tensor]:
