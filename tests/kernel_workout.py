@@ -261,6 +261,9 @@ def attention():
     def from_a_start(query, key, value, start):
         return with_gradients(lambda *given: attend(*given, is_causal=True, query_start=start), query, key, value)
 
+    def of_one_projection(packed):
+        return with_gradients(lambda x: attend(*pn.unstack(x.permute(2, 0, 3, 1, 4))), packed)
+
     def one_query(cache, start):  # a CPU's vectors then run along the depth
         return [attend(cache[:1], cache, cache, is_causal=True, query_start=start)]
 
@@ -278,6 +281,7 @@ def attention():
     # Enough heads for a CPU's cores, which then make all the gradients in one pass. The keys are ragged.
     heads = [each / 4 for each in whole_numbers((4, 19, 32), (4, 35, 32), (4, 35, 3))]
     compare(from_a_start, *heads, np.array([-3, 9, 0, 20]), ulps=32, atol=32 * EPSILON)
+    compare(of_one_projection, whole_numbers((2, 5, 3, 2, 4))[0] / 4, ulps=32, atol=32 * EPSILON)
     compare(one_query, rows / 4, np.array(20), ulps=32, atol=32 * EPSILON)
     compare(halves, np.tile(query[0, :5], 4), np.tile(key[0], 4), bias, ulps=1, atol=32 * EPSILON)
 

@@ -180,3 +180,42 @@ def test_pieces_of_one_tensor_may_have_backward_passes_of_their_own(cpu):
     for piece in pn.split(x, [2, 1]):  # these overlap
         piece.sum().backward()
     assert x.grad.tolist() == [3, 2, 4]
+
+
+def test_slices_that_are_joined_again_are_not_copied(cpu):
+    def rejoined(x):
+        doubled = 2 * x
+        return pn.concat([doubled[:, :1], doubled[:, 1:3], doubled[:, 3:]], axis=1)
+
+    def swapped(x):
+        doubled = 2 * x
+        return pn.concat([doubled[:, 2:], doubled[:, :2]], axis=1)
+
+    assert launches(rejoined, *normal((3, 4))) == 1
+    assert launches(swapped, *normal((3, 4))) == 3
+
+
+@long
+def test_attention_leaves_the_gradients_of_one_projection_side_by_side(opencl):
+    def loss(projection):
+        heads = projection.reshape(2, 5, 6, 4).swapaxes(1, 2)
+        return F.scaled_dot_product_attention(*pn.split(heads, 3, axis=1)).sum()
+
+    # Attention, a cotangent of ones, its sums, and the gradients.
+    assert launches(pn.grad(loss), *normal((2, 5, 24))) == 4
+
+
+@long
+def test_a_norms_update_joins_the_kernel_of_its_gradients(opencl):
+    norm, (x,) = nn.LayerNorm(32), map(pn.asarray, normal((40, 32)))
+    optimizer = optim.Adam(norm.parameters())
+
+    @pn.jit
+    def step():
+        norm(x).backward(x)
+        optimizer.step()
+
+    with pn.profile() as profile:
+        step()
+    # The norm, the step counts, and the gradients with all that follows from them.
+    assert [kernel.name.split("_")[0] for kernel in profile.kernels][-3:] == ["row", "map", "row"]

@@ -80,7 +80,7 @@ def lower(group: Group, *, specialize: bool) -> list[Task]:
 
 
 def _lower_kernel(node: Node, used: Sequence[Node], kernel: "_Kernel") -> Task:
-    build, results = node.detail
+    build, results, parts = node.detail
     known = {0: node} | {each.detail: each for each in used}
     # A result that nothing reads still needs somewhere to go.
     writes = [
@@ -88,7 +88,8 @@ def _lower_kernel(node: Node, used: Sequence[Node], kernel: "_Kernel") -> Task:
         for at, (dtype, layout) in enumerate(results)
     ]
     operands = [kernel.operand(each) for each in node.inputs]
-    operands += [kernel.operand(each, layout) for each, (_, layout) in zip(writes, results, strict=True)]
+    for each, (_, layout) in zip(writes, results, strict=True):
+        operands += [kernel.operand(each, part) for part in parts or [layout]]
     return kernel.task(build(*operands), writes)
 
 

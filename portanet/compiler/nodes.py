@@ -240,15 +240,40 @@ def insert(target: Node, updates: Node, locate: Callable[[Layout], Layout], orde
     )
 
 
+def adjoining(pieces: Sequence[Node], axis: int) -> Node | None:
+    """The view of which the pieces are the consecutive slices along `axis`, if there is one."""
+    first, lengths = pieces[0].layout, [piece.shape[axis] for piece in pieces]
+    if len(pieces) < 2 or any(piece.base is not pieces[0].base or not piece.layout.size for piece in pieces):
+        return None
+    shape, strides = list(first.shape), list(first.strides)
+    shape[axis], strides[axis] = sum(lengths), (pieces[1].layout.offset - first.offset) // lengths[0]
+    whole, ranges = Layout(tuple(shape), tuple(strides), first.offset), list(map(range, shape))
+    for piece, end in zip(pieces, itertools.accumulate(lengths), strict=True):
+        ranges[axis] = range(end - piece.shape[axis], end)
+        if piece.layout != whole.select(ranges) or piece.dtype is not pieces[0].dtype:
+            return None
+    return view(pieces[0], whole)
+
+
 def kernel(
-    build: Callable[..., KernelSpec], inputs: Sequence[Node], results: Sequence[tuple[DType, Layout]]
+    build: Callable[..., KernelSpec],
+    inputs: Sequence[Node],
+    results: Sequence[tuple[DType, Layout]],
+    parts: Sequence[Layout] = (),
 ) -> list[Node]:
     """One launch of the spec `build(*operands)`, whose operands are the inputs and then the results.
 
-    A result's layout may order its axes in any way, but leaves no gap. Nothing is empty.
+    A result's layout may order its axes in any way, but leaves no gap. Nothing is empty. If there are
+    `parts`, they tile a lone result, and are operands in its place.
     """
     (dtype, layout), *further = results
-    first = Node(Kind.KERNEL, dtype, contiguous(layout.shape), tuple(map(in_memory, inputs)), (build, tuple(results)))
+    first = Node(
+        Kind.KERNEL,
+        dtype,
+        contiguous(layout.shape),
+        tuple(map(in_memory, inputs)),
+        (build, tuple(results), tuple(parts)),
+    )
     others = [
         Node(Kind.RESULT, dtype, contiguous(layout.shape), (first,), at)
         for at, (dtype, layout) in enumerate(further, 1)

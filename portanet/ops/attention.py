@@ -127,7 +127,15 @@ def _gradient_kernel(*inputs: Node, scale: float, is_causal: bool) -> list[Node]
     def build(*operands: Operand) -> KernelSpec:
         return AttentionGradientSpec(describe(*operands[4:-3]), *operands[:4], *operands[-3:])
 
-    return nodes.kernel(build, inputs, [(each.dtype, _ordered_as(query, each.shape)) for each in (query, key, value)])
+    trio = query, key, value
+    stack = nodes.adjoining([nodes.view(each, each.layout.broadcast((1, *each.shape))) for each in trio], 0)
+    if stack is None:
+        return nodes.kernel(build, inputs, [(each.dtype, _ordered_as(query, each.shape)) for each in trio])
+    # They were cut from one projection. Gradients that lie likewise are joined without a copy.
+    whole = _ordered_as(stack, stack.shape)
+    parts = [Layout(query.shape, whole.strides[1:], at * whole.strides[0]) for at in range(3)]
+    (gradients,) = nodes.kernel(build, inputs, [(query.dtype, whole)], parts)
+    return [nodes.view(gradients, part) for part in parts]
 
 
 def _describer(query: Node, value: Node, scale: float, is_causal: bool) -> Callable[..., Attention]:

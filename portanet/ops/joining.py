@@ -13,7 +13,7 @@ from portanet.core.dispatch import Op, Primitive
 from portanet.core.tensor import Axes, Tensor
 from portanet.dtypes import DType
 from portanet.errors import ArgumentError, DTypeError, ShapeError
-from portanet.layout import Layout, Shape
+from portanet.layout import Layout, Shape, dense
 from portanet.ops.gathering import take_checked, with_length
 from portanet.ops.logic import where
 from portanet.ops.operands import as_axis, as_integers, as_shape, as_tensor, from_host, unify
@@ -26,6 +26,9 @@ from portanet.ops.views import expand_dims
 def _joined(*pieces: Node, axis: int, cuts: tuple[int, ...], order: tuple[int, ...] | None) -> Node:
     shape = with_length(pieces[0].shape, axis, cuts[-1])
     whole, order = nodes.undefined(pieces[0].dtype, shape), order or nodes.order_of(*pieces)
+    found = nodes.adjoining(pieces, axis)
+    if found and found.base.is_computed and found.layout == dense(shape, order) and found.nbytes == found.base.nbytes:
+        return found
     for piece, ends in zip(pieces, pairwise(cuts), strict=True):
         whole = nodes.insert(whole, piece, partial(Layout.select, ranges=ranges_of(shape, axis, slice(*ends))), order)
     return whole if whole.layout.size else nodes.constant(0, whole.dtype, shape)

@@ -89,7 +89,7 @@ def all_gradients(spec: AttentionGradientSpec, writer: KernelWriter, crew: Crew,
 
 
 def arrays_of(spec: AttentionSpec | AttentionGradientSpec) -> list[tuple[Shape, Strides]]:
-    """The shape and strides of the inputs. Every other operand is dense, and no larger than one of the shapes."""
+    """The shape and strides of the matrices. Every other operand is dense, and no larger than one of the shapes."""
     given = spec.attention
     like_out = spec.grad if isinstance(spec, AttentionGradientSpec) else spec.out
     matrices = [
@@ -100,6 +100,9 @@ def arrays_of(spec: AttentionSpec | AttentionGradientSpec) -> list[tuple[Shape, 
         (given.query_start, 1, 1),
         (like_out, given.queries, given.value_depth),
     ]
+    if isinstance(spec, AttentionGradientSpec):
+        gradients = spec.query_grad, spec.key_grad, spec.value_grad
+        matrices += [(each, *like[1:]) for each, like in zip(gradients, matrices, strict=False)]
     return [((*given.batch, rows, columns), each.strides) for each, rows, columns in matrices if each is not None]
 
 
