@@ -79,7 +79,7 @@ def _exchanged(weight: Tensor, *pieces: Tensor, link: Link, call: str, about: st
         weights, faults = notes["number"], notes["flag"]
         if not (weights >= 0).all():
             raise ArgumentError(f"{call}: the ranks have {weights.tolist()} examples; each needs zero or more")
-        share = float(weight and weights[link.rank] / weights.sum()) if is_mean else 1
+        share = float(weight and weights[link.rank] * link.size / weights.sum()) if is_mean else 1
         bucket = scratch()
         if share == 0:
             bucket[:] = 0  # a mean over no examples is NaN, and zero times that still is
@@ -91,6 +91,8 @@ def _exchanged(weight: Tensor, *pieces: Tensor, link: Link, call: str, about: st
         return bucket
 
     widened = [cast(piece, dtype) for piece in pieces]
+    if is_mean:  # here it fuses with what makes the pieces, and the host need only correct for unequal weights
+        widened = [piece * (1 / link.size) for piece in widened]
     totals = host_call(exchange, dtype, (cuts[-1] + 1,), device, weight, no_fault(device), *widened, room=room)
     # Updates are skipped while a fault is pending. If only one rank skipped them, the weights would part for good.
     faulty = cast(part(totals, 0, slice(-1, None)), int64)
