@@ -13,7 +13,7 @@ from portanet.engines.codegen import (
     walk,
 )
 from portanet.engines.opencl import attention
-from portanet.engines.opencl.attention import Crew
+from portanet.engines.opencl.attention_parts import Crew
 from portanet.engines.opencl.cpu_matmul import Blocking, CpuTiles
 from portanet.engines.opencl.cpu_rows import (
     LONGEST_KEPT_ROW,

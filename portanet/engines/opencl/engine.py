@@ -35,7 +35,7 @@ from portanet.engines.specs import KernelSpec
 from portanet.engines.tuning import Tiles
 from portanet.lru import LruCache
 
-_REGION_BYTES = 16  # a pointer and an offset
+_BYTES_AN_OPERAND = 21  # a pointer and an offset, and room to spare, since a kernel may take one operand twice
 _MOST_OPERANDS = 128
 
 
@@ -97,7 +97,7 @@ class OpenCLEngine(ComputeEngine):
             priority=_priority(device),
             memory=device.global_mem_size,
             max_buffer=device.max_mem_alloc_size,
-            max_operands=min(_MOST_OPERANDS, self._argument_limit // _REGION_BYTES - 1),
+            max_operands=min(_MOST_OPERANDS, self._argument_limit // _BYTES_AN_OPERAND),
             optional_families=frozenset(
                 {RowSpec, ContractionSpec, AttentionSpec, AttentionGradientSpec, CholeskySpec, TriangularSolveSpec}
             ),

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from portanet.dtypes import DType
 from portanet.engines.codegen import Body, KernelWriter, Pass, Point, Rows, Sweep, block, fill, unravel
-from portanet.engines.opencl.attention import Crew, arrays_of
+from portanet.engines.opencl.attention import arrays_of
+from portanet.engines.opencl.attention_parts import Crew
 from portanet.engines.opencl.dialect import OpenCLDialect
 from portanet.engines.opencl.matmul import Product, nests_of
 from portanet.engines.opencl.schedule import Schedule

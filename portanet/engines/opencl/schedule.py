@@ -9,6 +9,7 @@ from portanet.dtypes import DType
 from portanet.engines import codegen
 from portanet.engines.codegen import WORKSPACE, KernelWriter, Point, can_vectorize
 from portanet.engines.opencl import attention
+from portanet.engines.opencl.attention_parts import Crew
 from portanet.engines.opencl.matmul import Product
 from portanet.engines.opencl.source import KernelSource
 from portanet.engines.opencl.triangular import cholesky, substitute
@@ -98,7 +99,7 @@ class Schedule(codegen.Schedule[KernelSource]):
     def matmul(self, product: Product) -> KernelSource: ...
 
     @abstractmethod
-    def attention_crew(self, dtype: DType, rows: int) -> attention.Crew:
+    def attention_crew(self, dtype: DType, rows: int) -> Crew:
         """Who works on a head's `rows` queries, or keys, in the arithmetic of `dtype`."""
 
     @abstractmethod

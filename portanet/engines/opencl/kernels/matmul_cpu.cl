@@ -2,7 +2,7 @@
 //
 // The block is computed a slab of depth at a time. The slab of B is packed into panels, each TILE_COLUMNS wide and
 // contiguous, which stay in the L2 cache. Then TILE_ROWS rows of A at a time are packed into the L1 cache and multiplied
-// by every panel, with the tile of sums held in vector registers.
+// by every panel, with the tile of sums held in vector registers. Meanwhile what comes next is fetched from memory.
 //
 // The operands are read only through A, B, and A_RUN, B_RUN, which give LANES neighbours along the operand's fast axis.
 // If A needs no converting, it may be left unpacked, and read A_ALONG from where each A_ROW starts.
