@@ -12,6 +12,7 @@ import sys
 import time
 import traceback
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from numpy.testing import assert_allclose, assert_array_equal
@@ -283,6 +284,12 @@ def attention():
     compare(from_a_start, *heads, np.array([-3, 9, 0, 20]), ulps=32, atol=32 * EPSILON)
     compare(of_one_projection, whole_numbers((2, 5, 3, 2, 4))[0] / 4, ulps=32, atol=32 * EPSILON)
     compare(one_query, rows / 4, np.array(20), ulps=32, atol=32 * EPSILON)
+    # A GPU's work-group shares a query, here over two tiles of keys and with more columns than members.
+    few = [each / 4 for each in whole_numbers((2, 3, 5), (2, 70, 5), (2, 70, 67), (3, 70))]
+    few[3] = (few[3] >= 0) & (np.arange(3) != 1)[:, None]
+    compare(
+        lambda *given: with_gradients(partial(attend, attn_mask=given[3]), *given[:3]), *few, ulps=32, atol=32 * EPSILON
+    )
     compare(halves, np.tile(query[0, :5], 4), np.tile(key[0], 4), bias, ulps=1, atol=32 * EPSILON)
 
 

@@ -5,6 +5,7 @@ from math import prod
 
 from portanet.engines.codegen import WORKSPACE, KernelWriter, Point
 from portanet.engines.opencl.attention_parts import LONGEST_TILE, Crew, Side, lines_of
+from portanet.engines.opencl.source import constants
 from portanet.engines.optional_specs import Attention, AttentionGradientSpec, AttentionSpec
 from portanet.engines.scalar import Operand
 from portanet.layout import Shape, Strides
@@ -26,6 +27,32 @@ def forward(spec: AttentionSpec, writer: KernelWriter, crew: Crew) -> list[str]:
             mix_values=side.mix("mixed", "scores", "wide_tile", given.value_depth, fade="fade"),
             store=side.store_rows(spec.out, "mixed", given.value_depth) + statistics,
         )
+    )
+
+
+def shared_query(spec: AttentionSpec, writer: KernelWriter, crew: Crew) -> list[str]:
+    """The forward pass, for a work-group that has one query."""
+    given = spec.attention
+    side = Side(given, writer, crew, owns_keys=False)
+    own, other = Point([*side.batch, "own", "d"]), Point([*side.batch, "other", "d"])
+    row = Point([*side.batch, "own"])
+    return lines_of(
+        "shared_query",
+        number=writer.dialect().type(given.query.dtype.arithmetic),
+        constants=constants(
+            MEMBERS=crew.members, DEPTH=given.depth, VALUE_DEPTH=given.value_depth, CAUSAL=given.is_causal
+        ),
+        owns=writer.size("own_count", given.queries),
+        others=writer.size("other_count", given.keys),
+        unravel_batch=side.unravel_batch,
+        shift=side.shift(),
+        query=writer.load(given.query, own),
+        key=writer.load(given.key, other),
+        value=writer.load(given.value, other),
+        scale=side.scale,
+        bias=side.bias(),
+        store=writer.store(spec.out, own, "result"),
+        store_statistics=writer.store(spec.peaks, row, "peak") + writer.store(spec.shares, row, "share"),
     )
 
 

@@ -68,7 +68,7 @@ class Side:
         return [numbers, *self.unravel_batch, *self.place()]
 
     def place(self) -> list[str]:
-        return lines_of("place", shift=self._shift())
+        return lines_of("place", shift=self.shift())
 
     def load(self, operand: Operand, *columns: str) -> str:
         """The owned rows' elements."""
@@ -91,14 +91,14 @@ class Side:
         run = self._crew.run if width % self._crew.run == 0 else 1
         loaded = self._writer.load(operand, Point([*self.batch, row, "d"], run))
         body = [
-            f"const uint j = at / {width}, d = at % {width};",
+            f"const int j = at / {width}, d = at % {width};",
             f"vstore{run}({loaded}, 0, &{tile}[j][d]);" if run > 1 else f"{tile}[j][d] = {loaded};",
         ]
         return block(f"for (uint at = member * {run}; at < {count} * {width}; at += MEMBERS * {run})", body)
 
     def scores(self, owned: str) -> list[str]:
         dots = self.dots("scores", owned, "deep_tile", self._given.depth, after=f" * {self.scale}")
-        return lines_of("scores", dots=dots, bias=self._bias())
+        return lines_of("scores", dots=dots, bias=self.bias())
 
     def dots(self, name: str, owned: str, tile: str, width: int, after: str = "") -> list[str]:
         parts = {"dots": name, "owned": owned, "tile": tile, "width": width, "after": after}
@@ -150,7 +150,7 @@ class Side:
     def _type(self, lanes: int) -> str:
         return self._writer.dialect(lanes).type(self._dtype)
 
-    def _shift(self) -> str:
+    def shift(self) -> str:
         if self._given.query_start is None:
             return "0"
         start = self._writer.load(self._given.query_start, Point([*self.batch, "0", "0"]))
@@ -158,7 +158,7 @@ class Side:
         sign, queries, keys = ("-", "others", "owns") if self._owns_keys else ("", "owns", "others")
         return f"{sign}(index_t)clamp({start}, -(long){queries}, (long){keys})"
 
-    def _bias(self) -> str:
+    def bias(self) -> str:
         mask, vectors = self._given.mask, self._vectors
         if mask is None:
             return "(vector)0"

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from portanet.dtypes import DType
 from portanet.engines.codegen import Body, KernelWriter, Pass, Point, Rows, Sweep, block, fill, unravel
-from portanet.engines.opencl.attention import arrays_of
+from portanet.engines.opencl.attention import arrays_of, shared_query
 from portanet.engines.opencl.attention_parts import Crew
 from portanet.engines.opencl.dialect import OpenCLDialect
 from portanet.engines.opencl.matmul import Product, nests_of
@@ -27,6 +27,7 @@ from portanet.layout import Shape, Strides, reach, round_up
 
 _GROUP_SIZE = 256
 _ATTENTION_GROUP_SIZE = 64  # each work-item holds whole rows in registers
+_FEW_QUERIES = 4  # which would leave most of a group idle
 _ITEMS_PER_UNIT = 2048  # enough work-items in flight to hide a compute unit's memory latency
 _FEWEST_TERMS_PER_ITEM, _MOST_TERMS_PER_ITEM = 16, 1024
 _GROUPS_PER_UNIT = 2
@@ -173,6 +174,14 @@ class GpuSchedule(Schedule):
                 own_rows=min(tiles.own_rows, longest // 2), own_columns=min(tiles.own_columns, longest // 2)
             )
         return tiles
+
+    def attention_forward(self, spec: AttentionSpec) -> KernelSource:
+        given = spec.attention
+        if given.queries > _FEW_QUERIES:
+            return super().attention_forward(spec)
+        writer, crew = self.writer(spec), self.attention_crew(given.query.dtype.arithmetic, given.queries)
+        groups = prod(given.batch) * given.queries
+        return self.finish(spec, writer, shared_query(spec, writer, crew), (groups, 1), crew.members)
 
     def attention_crew(self, dtype: DType, rows: int) -> Crew:
         return Crew(

@@ -41,8 +41,8 @@ class Schedule(codegen.Schedule[KernelSource]):
         match spec:
             case ContractionSpec():
                 return self.product(spec)
-            case AttentionSpec(attention=given):
-                return [self._attention(spec, attention.forward, given.queries)], 0
+            case AttentionSpec():
+                return [self.attention_forward(spec)], 0
             case AttentionGradientSpec():
                 return self.attention_gradient(spec)
             case CholeskySpec():
@@ -81,6 +81,9 @@ class Schedule(codegen.Schedule[KernelSource]):
 
         second = self.for_each(spec, shape, add_up, vectorize=can_vectorize(spec.epilogue), cost=parts)
         return [first, second], layout.size * spec.dtype.itemsize
+
+    def attention_forward(self, spec: AttentionSpec) -> KernelSource:
+        return self._attention(spec, attention.forward, spec.attention.queries)
 
     def attention_gradient(self, spec: AttentionGradientSpec) -> tuple[list[KernelSource], int]:
         given = spec.attention
