@@ -1,6 +1,7 @@
 """Writing text: the cache, the compiled step, sampling, tokenizers and `portanet generate`."""
 
 import gc
+import json
 import re
 import weakref
 
@@ -153,10 +154,17 @@ def test_streamed_text_never_splits_a_character(tmp_path):
     assert "".join(tokenizer.decode_stream(tokens[:-1])) == "aé世\N{REPLACEMENT CHARACTER}"
 
 
-def test_a_tokenizers_release_with_another_api_is_named(tmp_path, monkeypatch):
-    monkeypatch.setattr("tokenizers.__version__", "1.0.0")
-    with pytest.raises(pn.PortanetError, match=r"tokenizers 1\.0\.0 .* pip install 'tokenizers<1'"):
-        load_tokenizer(add_tokenizer(tmp_path))
+def test_a_tokenizer_neither_cuts_nor_pads_a_prompt_and_a_damaged_one_is_named(tmp_path):
+    path = add_tokenizer(tmp_path) / "tokenizer.json"
+    sound = json.loads(path.read_text())
+    cut = {"direction": "Right", "max_length": 2, "strategy": "LongestFirst", "stride": 0}
+    padded = {"direction": "Right", "strategy": {"Fixed": 9}, "pad_id": 256, "pad_type_id": 0, "pad_token": "<end>"}
+    path.write_text(json.dumps(sound | {"truncation": cut, "padding": padded}))
+    assert load_tokenizer(tmp_path).encode("abcd") == [64, 65, 66, 67]
+    for content in ["{", json.dumps(sound | {"decoder": {"type": "Unheard of"}})]:
+        path.write_text(content)
+        with pytest.raises(pn.PortanetError, match=r"tokenizer\.json of .* is damaged"):
+            load_tokenizer(tmp_path)
 
 
 def test_chat_templates(tmp_path):

@@ -50,14 +50,18 @@ def publish(model, folder, weights=None, **settings):
 
 
 def add_tokenizer(folder, **settings):
-    """One token for each byte, and then <end>, which is 256."""
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({letter: number for number, letter in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    tokenizer.add_special_tokens(["<end>"])
-    tokenizer.save(str(folder / "tokenizer.json"))
+    """One token for each byte, and then <end>, which is 256. It is written out, as tokenizers' builders change."""
+    alphabet = map(chr, [*range(33, 127), *range(161, 173), *range(174, 324)])  # GPT-2's stand-ins for the bytes
+    by_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    tokenizer = {
+        "version": "1.0",
+        "model": {"type": "BPE", "vocab": {letter: number for number, letter in enumerate(alphabet)}, "merges": []},
+        "pre_tokenizer": by_bytes,
+        "decoder": by_bytes,
+        "added_tokens": [{"id": 256, "content": "<end>", "special": True, **flags}],
+    }
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<end>", **settings}))
     return folder
 

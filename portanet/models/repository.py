@@ -11,7 +11,7 @@ from portanet.errors import DownloadError, FileAccessError, FileFormatError, Mis
 
 
 class MissingPackageError(PortanetError, ImportError):
-    """An optional package is not installed, or not in a version that works."""
+    """An optional package is not installed."""
 
 
 def hub_package(name: str) -> Any:

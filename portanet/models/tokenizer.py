@@ -8,7 +8,7 @@ from datetime import datetime
 from typing import Any, NoReturn
 
 from portanet.errors import ArgumentError, FileFormatError
-from portanet.models.repository import MissingPackageError, Repository, hub_package
+from portanet.models.repository import Repository, hub_package
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 
@@ -53,19 +53,12 @@ class PublishedTokenizer(Tokenizer):
 
     def __init__(self, repository: Repository) -> None:
         text, package = repository.text("tokenizer.json"), hub_package("tokenizers")
-        if not package.__version__.startswith("0."):
-            raise MissingPackageError(
-                f"tokenizers {package.__version__} has an API that portanet does not use; "
-                "run: pip install 'tokenizers<1'"
-            )
         try:
-            self._tokenizer = package.Tokenizer.from_str(text)
+            self._tokenizer = _ready(package.Tokenizer.from_str(text))
         except Exception as error:  # it raises no narrower type
             raise FileFormatError(
                 f"the tokenizer.json of {repository} is damaged ({error}); use another copy"
             ) from None
-        self._tokenizer.no_truncation()  # a file may ask for either, which would change a prompt unseen
-        self._tokenizer.no_padding()
         settings = repository.settings("tokenizer_config.json", required=False)
         self._template = _chat_template(repository, settings)
         self._special = {
@@ -107,6 +100,16 @@ class PublishedTokenizer(Tokenizer):
 def load_tokenizer(name_or_folder: str | os.PathLike[str], *, revision: str | None = None) -> Tokenizer:
     """The tokenizer of a model that `from_pretrained` loads. It needs the `hub` extra, even for a folder."""
     return PublishedTokenizer(Repository(name_or_folder, revision))
+
+
+def _ready(tokenizer: Any) -> Any:
+    """Without the truncation and padding that a file may ask for, which would change a prompt unseen."""
+    if hasattr(tokenizer, "compile"):  # since tokenizers 1.0
+        tokenizer.truncation = tokenizer.padding = None
+        return tokenizer.compile()
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
 
 
 def _chat_template(repository: Repository, settings: Mapping[str, Any]) -> str | None:
