@@ -4,9 +4,12 @@ import json
 import os
 import pickle
 import re
+import subprocess
+import sys
 import textwrap
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -15,7 +18,7 @@ from launching import mpiexec
 
 import portanet as pn
 from portanet import distributed, nn
-from portanet.distributed import Job, cores
+from portanet.distributed import Job, cores, watchdog
 from portanet.engines import registry
 from portanet.engines.cpu import CpuEngine
 
@@ -148,6 +151,19 @@ def test_a_rank_that_never_joins_ends_the_job(action, timeout, message):
 
 
 @pytest.mark.long
+def test_a_rank_that_is_slow_to_join_is_waited_for():
+    """Rank 1 starts late, in a child of the launcher's child, as under a wrapper script."""
+    done = run("""
+        if os.environ["PMI_RANK"] == "1":
+            if os.fork():
+                os._exit(os.waitstatus_to_exitcode(os.wait()[1]))
+            time.sleep(5)
+        print(pn.distributed.init().size, end="")
+    """)
+    assert (done.returncode, done.stdout) == (0, "22"), done.stderr
+
+
+@pytest.mark.long
 def test_the_manual_s_script_runs_on_two_ranks(tmp_path):
     page = (Path(__file__).parents[1] / "docs" / "distributed.md").read_text(encoding="utf-8")
     done = run(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], cwd=tmp_path)
@@ -209,6 +225,27 @@ def test_one_process_needs_no_mpi_and_a_launched_one_says_what_to_install(python
             print(error)
     """
     assert re.match("<Job: rank 0 of 1>\n.*install portanet's `mpi` extra", python(script).stdout)
+
+
+def test_the_watchdog_signals_only_its_own_parent():
+    with subprocess.Popen([sys.executable, "-S", "-c", "input()"], stdin=subprocess.PIPE) as other:
+        subprocess.run([sys.executable, "-I", "-S", watchdog.__file__, str(other.pid), "1", "0.01"], check=True)
+        other.communicate(b"\n")
+    assert other.returncode == 0
+
+
+def test_a_list_of_children_that_lacks_this_rank_is_not_believed(monkeypatch):
+    monkeypatch.setenv("MPI_LOCALNRANKS", "3")
+    monkeypatch.setattr(Path, "read_text", lambda path: {"comm": "hydra_pmi_proxy\n", "children": "7 8 "}[path.name])
+    assert [watchdog._missing_ranks(rank, launcher=1) for rank in (7, 9)] == [1, 0]
+
+
+def test_a_job_starts_where_it_may_neither_be_watched_nor_choose_its_cores(monkeypatch, tmp_path):
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "absent"))
+    monkeypatch.setattr(os, "sched_setaffinity", forbidden := Mock(side_effect=PermissionError), raising=False)
+    with watchdog.watched(60):
+        cores.stay_on({0})
+    forbidden.assert_called_once()
 
 
 def test_threads_cannot_be_limited_once_a_device_is_in_use(cpu, monkeypatch):

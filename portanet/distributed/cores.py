@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 
 # Each driver reads its own as it loads: Intel's runtime, PoCL before version 4, and PoCL since.
 _OPENCL_VARIABLES = ("DPCPP_CPU_NUM_CUS", "POCL_MAX_PTHREAD_COUNT", "POCL_CPU_MAX_CU_COUNT")
@@ -28,7 +29,8 @@ def own_cores(turn: int, everyones: Sequence[set[int]]) -> set[int]:
 def stay_on(cores: set[int]) -> None:
     """Keep this thread, and those that it starts, on these cores. Else ranks that wake together may meet on one."""
     if hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, cores)
+        with suppress(OSError):  # a container may forbid it, and it only saves time
+            os.sched_setaffinity(0, cores)
 
 
 def limit_threads(count: int, *, overrule: bool) -> None:

@@ -21,7 +21,6 @@ from portanet.errors import PortanetError
 _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")  # MPICH, Intel MPI and Slurm; Open MPI
 _NOTE = np.dtype([("call", "S20"), ("fingerprint", "u4"), ("number", "f8"), ("flag", "i8")])
 _LEAVING = "exit"
-_SECONDS_TO_START = 120
 _SECONDS_OF_SPINNING = 0.002  # on a busy machine, giving up the core costs more than this
 _LONGEST_NAP = 0.02
 _SECONDS_FOR_LAST_WORDS = 0.2  # the launcher drops the output that it has not passed on when a job is aborted
@@ -41,7 +40,7 @@ def connect(timeout: float) -> "Link | None":
     if size == 1 or (size is None and "PMIX_RANK" not in os.environ):
         return None
     try:
-        with watched(min(timeout, _SECONDS_TO_START)):
+        with watched(timeout):
             from mpi4py import MPI  # which returns once every rank has come
     except (ImportError, RuntimeError) as error:  # the second if it finds no MPI library
         raise JobError(
