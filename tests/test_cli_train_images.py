@@ -55,12 +55,14 @@ def test_a_grey_model_reads_either_polarity(tmp_path, capsys):
     assert labels_of(capsys, model, *sorted(tmp_path.glob("*.png"))) == ["across", "down"] * 2
 
 
-@pytest.mark.parametrize(("size", "status"), [((1, 1), 2), ((2, 2), 2), ((1, 3), 0)])
-def test_the_cnn_refuses_images_that_it_would_pool_to_one_pixel(tmp_path, capsys, size, status):
-    np.savez(data := tmp_path / "dots.npz", x=np.zeros((10, *size), np.uint8), y=[0, 1] * 5)
-    options = ["--model", "cnn", "--epochs", "1", "--batch-size", "1", "--out", str(tmp_path / "model")]
+@pytest.mark.parametrize(
+    ("size", "batch_size", "status"), [((1, 1), 1, 2), ((2, 2), 7, 2), ((2, 2), 6, 0), ((1, 3), 7, 0)]
+)
+def test_the_cnn_refuses_only_a_lone_image_that_it_pools_to_one_pixel(tmp_path, capsys, size, batch_size, status):
+    np.savez(data := tmp_path / "dots.npz", x=np.zeros((10, *size), np.uint8), y=[0, 1] * 5)  # 8 to train on
+    options = ["--model", "cnn", "--epochs", "1", "--batch-size", str(batch_size), "--out", str(tmp_path / "model")]
     assert main(["train", "images", str(data), *options]) == status
-    assert ("the cnn needs a side of at least 3; use --model mlp" in capsys.readouterr().err) == bool(status)
+    assert ("use another --batch-size, or --model mlp" in capsys.readouterr().err) == bool(status)
 
 
 def test_it_has_the_options_of_train_mnist():

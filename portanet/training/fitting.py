@@ -18,11 +18,6 @@ def classifier_for(data: LabelledImages, architecture: str) -> ImageClassifier:
         if not images.size:
             raise ArgumentError(f"there are no {part} images in {data.source}; use data that has some")
     _, height, width, *colours = data.train_images.shape
-    if architecture == "cnn" and max(height, width) <= 2:  # its second batch norm would see one pixel an image
-        raise ArgumentError(
-            f"the images in {data.source} have {height}×{width} pixels, and the cnn needs a side of at least 3; "
-            "use --model mlp"
-        )
     mean, std = _pixel_statistics(data.train_images)
     return ImageClassifier(
         architecture,

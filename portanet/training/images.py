@@ -7,6 +7,7 @@ from typing import Any
 import portanet as pn
 from portanet import optim
 from portanet.data import LabelledImages
+from portanet.errors import ArgumentError
 from portanet.models import ImageClassifier
 from portanet.training.trainer import Trainer, spans
 
@@ -29,6 +30,13 @@ class ImageTrainer(Trainer):
         super().__init__(
             model, schedule, examples=examples, batch_size=batch_size, steps=steps, round_length=steps_an_epoch
         )
+        least_share = (examples % batch_size or batch_size) // self.job.size
+        if model.architecture == "cnn" and max(model.image_size) <= 2 and least_share < 2:
+            raise ArgumentError(
+                "the cnn pools images this small to one pixel, so its batch norm needs two of them in every batch on "
+                f"each rank, and {examples:,} in batches of {batch_size:,} leave fewer; use another --batch-size, or "
+                "--model mlp"
+            )
         self._images, self._labels = pn.asarray(data.train_images), pn.asarray(data.train_labels)
         self._test_images, self._test_labels = pn.asarray(data.test_images), pn.asarray(data.test_labels)
 
