@@ -208,6 +208,8 @@ def test_adapters_need_their_base(train, refusal):
     assert "text-v1.safetensors, which is gone" in refusal("generate", adapters, "a")
     train(f"{NEW} --steps 1 --width 4 --out text-v1.safetensors")
     assert "for other weights than text-v1.safetensors has now" in refusal("generate", adapters, "a")
+    pn.save({key: value for key, value in pn.load(adapters).items() if key != "base_checksum"}, "unchecked")
+    assert "for other weights" in refusal("generate", "unchecked", "a")
     shutil.copy(adapters, "text-v1.safetensors")
     assert "has replaced a model that it was trained from" in refusal("generate", adapters, "a")
 

@@ -57,7 +57,7 @@ def read(
     match saved:
         case {"kind": str(kind), "base": str(base)} if kind == KIND:
             model, tokenizer = load_base(found := _found(base, path))
-            if "base_checksum" in saved and saved["base_checksum"] != checksum_of_base(found):
+            if "adapters" in saved and saved.get("base_checksum") != checksum_of_base(found):
                 raise FileFormatError(
                     f"{path} holds adapters for other weights than {found} has now; put back the model that they were "
                     "trained on, or train them again"
