@@ -92,3 +92,18 @@ def test_stages_are_long_but_do_not_raise_the_peak(cpu, monkeypatch):
     assert pn.jit(shrink)(given).tolist() == [1024] * 64
     assert lengths == [2, 8]
     assert pn.memory_stats().peak - before == 4 * ((1 << 15) + (1 << 14))
+
+
+def test_a_value_between_two_writes_may_outlive_them(cpu):
+    table = pn.zeros((2, 2))
+
+    @pn.jit
+    def write(row):
+        table[0] = row
+        between = table.T
+        table[1] = 2 * row
+        return between @ table
+
+    assert write(pn.ones(2)).tolist() == [[1, 1], [1, 1]]
+    assert write(3 * pn.ones(2)).tolist() == [[21, 21], [21, 21]]
+    assert table.tolist() == [[3, 3], [6, 6]]

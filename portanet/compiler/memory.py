@@ -32,6 +32,7 @@ class Step:
     """Each a buffer's number and an offset, to add to the buffer's own."""
     scalars: tuple[int, ...]
     give_back: tuple[int, ...]
+    """Only buffers that were taken: never an input's, whatever was written to it."""
     layer: str
 
 
@@ -112,7 +113,7 @@ def plan_memory(
                 action=task.action,
                 regions=tuple((buffers[node], offset) for node, offset in task.regions),
                 scalars=tuple(map(scalar_number, task.scalars)),
-                give_back=tuple(buffers[node] for node in dying if node.is_computed),
+                give_back=tuple(buffers[node] for node in dying if buffers[node] > len(inputs)),
                 layer=task.site.layer,
             )
         )
