@@ -7,16 +7,19 @@ from importlib.resources import files
 from typing import get_args
 
 import kernel_workout
+import numpy as np
+import pyopencl as cl
 import pytest
 
 import portanet as pn
-from portanet.engines import Kernel, KernelSpec, optional_specs, specs
+from portanet.engines import Attention, Kernel, KernelSpec, optional_specs, specs
 from portanet.engines.opencl.cpu_schedule import CpuSchedule
 from portanet.engines.opencl.engine import OpenCLEngine
 from portanet.engines.opencl.gpu_schedule import GpuSchedule
 from portanet.engines.opencl.runtime import Runtime
 from portanet.engines.opencl.source import program_text, template
 from portanet.engines.scalar import PRIMITIVES, Apply, Instruction, ScalarProgram
+from portanet.nn import functional as F
 
 
 def posing_as(schedule):
@@ -47,6 +50,36 @@ def test_each_schedule(opencl, schedule):
     with posing_as(schedule):
         kernel_workout.products(141, 270, 133)
         kernel_workout.reductions()
+
+
+def attention_with_gradients(query, key, value):
+    return kernel_workout.with_gradients(F.scaled_dot_product_attention, query, key, value)
+
+
+@pytest.mark.long
+def test_attention_in_the_widest_vectors_of_float64(opencl):
+    given = [each.astype(np.float64) / 4 for each in kernel_workout.whole_numbers(*[(2, 9, 8)] * 3)]
+    with pn.use_engine("cpu"):
+        expected = attention_with_gradients(*map(pn.asarray, given))
+    with posing_as(CpuSchedule(compute_units=2, vector_bytes=64, local_memory=32 << 10, max_group_size=1)):
+        results = attention_with_gradients(*map(pn.asarray, given))
+    for result, right in zip(results, expected, strict=True):
+        np.testing.assert_allclose(result.numpy(), right.numpy(), rtol=0, atol=1e-13)
+
+
+@pytest.mark.long
+def test_the_deepest_attention_fits_the_least_local_memory(opencl, monkeypatch):
+    """OpenCL 1.2 promises 32 KiB."""
+    used = []
+
+    def note(runtime, tasks, arguments):
+        size = cl.kernel_work_group_info.LOCAL_MEM_SIZE
+        used.extend(task.kernel.get_work_group_info(size, runtime.queue.device) for task in tasks)
+
+    monkeypatch.setattr(Runtime, "launch", note)
+    with posing_as(CpuSchedule(compute_units=2, vector_bytes=64, local_memory=32 << 10, max_group_size=1)):
+        attention_with_gradients(*[pn.ones((2, 32, Attention.DEEPEST)) for _ in range(3)])
+    assert 0 < max(used) <= 32 << 10
 
 
 def test_a_kernel_that_cannot_fill_a_group_is_written_again(opencl, monkeypatch):

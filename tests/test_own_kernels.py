@@ -196,7 +196,7 @@ def test_a_source_that_does_not_build_shows_the_compilers_words(opencl):
 def test_views_are_exchanged_without_the_host(opencl, view, monkeypatch):
     ours, theirs = pn.asarray(GRID), cl_array.to_device(queue(), GRID)
     with monkeypatch.context() as patch:
-        for transfer in ("upload", "download"):
+        for transfer in ("upload", "download", "download_all"):
             patch.setattr(ours.device.engine, transfer, None)
         exported, imported = to_pyopencl(view(ours)), from_pyopencl(view(theirs))
     ours += 1

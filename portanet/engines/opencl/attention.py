@@ -21,7 +21,6 @@ def forward(spec: AttentionSpec, writer: KernelWriter, crew: Crew) -> list[str]:
         + lines_of(
             "forward",
             load_query=side.load_rows(given.query, "query", given.depth),
-            exp=side.exp,
             stage=side.stage(given.key, given.value),
             scores=side.scores("query"),
             mix_values=side.mix("mixed", "scores", "wide_tile", given.value_depth, fade="fade"),
@@ -69,7 +68,9 @@ def key_gradients(spec: AttentionGradientSpec, writer: KernelWriter, crew: Crew)
 
 
 def can_take_whole_heads(given: Attention, crew: Crew) -> bool:
-    return crew.members == 1 and crew.lanes == crew.run and given.depth % crew.lanes == 0
+    key_bytes = crew.vectors * crew.lanes * given.depth * given.query.dtype.arithmetic.itemsize
+    has_room = key_bytes <= crew.local_memory // 2  # the other half is the tiles'
+    return has_room and crew.members == 1 and crew.lanes == crew.run and given.depth % crew.lanes == 0
 
 
 def room_for_a_head(given: Attention) -> int:
@@ -138,7 +139,6 @@ def _gradient(
     return lines_of(
         "gradient",
         load=side.load_rows(owned[0], "deep", given.depth) + side.load_rows(owned[1], "wide", given.value_depth),
-        exp=side.exp,
         stage=side.stage(*other),
         scores=side.scores("deep"),
         slopes=side.dots("slopes", "wide", "wide_tile", given.value_depth),

@@ -34,7 +34,6 @@ class Side:
         self._vectors = writer.dialect(crew.lanes)
         self.unravel_batch, self.batch = unravel(writer, "batch", given.batch, "batch")
         self.scale = self._vectors.literal(given.scale, self._dtype)
-        self.exp = self._vectors.call("exp", self._dtype, "").removesuffix("()")
 
     def setup(self) -> list[str]:
         given, crew = self._given, self._crew
@@ -45,6 +44,7 @@ class Side:
             "setup",
             number=self._type(1),
             vector=self._vectors.type(self._dtype),
+            exp=self._vectors.call("exp", self._dtype, "x"),
             constants=constants(
                 MEMBERS=crew.members,
                 VECTORS=crew.vectors,

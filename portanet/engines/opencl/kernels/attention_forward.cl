@@ -15,10 +15,10 @@ for (index_t front = begin; front < end; front += TILE) {
         const vector highest_before = highest[v];
         for (int j = 0; j < TILE; j++) highest[v] = scores[j][v] > highest[v] ? scores[j][v] : highest[v];
         peak[v] = highest[v] == (vector)(-INFINITY) ? (vector)0 : highest[v];
-        fade[v] = $exp(highest_before - peak[v]);
+        fade[v] = EXP(highest_before - peak[v]);
         vector tile_total = (vector)0;
         for (int j = 0; j < TILE; j++) {
-            scores[j][v] = $exp(scores[j][v] - peak[v]);
+            scores[j][v] = EXP(scores[j][v] - peak[v]);
             tile_total += scores[j][v];
         }
         total[v] = fade[v] * total[v] + tile_total;

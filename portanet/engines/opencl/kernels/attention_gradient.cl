@@ -14,7 +14,7 @@ for (index_t front = begin; front < end; front += TILE) {
     for (int j = 0; j < TILE; j++) {
         const index_t other = min(front + j, others - 1);
         EACH_VECTOR {
-            scores[j][v] = $exp(scores[j][v] - $peak) * $share;
+            scores[j][v] = EXP(scores[j][v] - $peak) * $share;
             slopes[j][v] = scores[j][v] * (slopes[j][v] - $dot) * $scale;
         }
     }
