@@ -59,8 +59,8 @@ class Site(NamedTuple):
 
     layer: str = ""
     phase: int = 0
-    """Zero going forward, and higher in a backward pass. It is a barrier: nodes of different phases are never merged,
-    since what is computed twice on purpose, to save memory, would then be kept."""
+    """Zero going forward, and higher in a backward pass. It is a barrier: a large node never joins an earlier phase's
+    kernel, since what is computed twice on purpose, to save memory, would then be kept."""
     is_offloaded: bool = False
     """Whether the value is to wait in host memory for a later phase."""
 

@@ -106,6 +106,7 @@ class OpenCLEngine(ComputeEngine):
         )
 
     def allocate(self, nbytes: int) -> Buffer:
+        """An override must call this: sequences tell by its count when a buffer's `id` may have passed to another."""
         return self.runtime.allocate(nbytes)
 
     def upload(self, buffer: Buffer, data: NDArray[np.uint8]) -> None:
