@@ -43,7 +43,8 @@ class FaultWord:
     def raise_if_set(self, *, is_prompt: bool = False, after: Sequence[Download] = ()) -> None:
         """`after` are downloads to make first, within the same wait."""
         if not self.unread:
-            self._engine.download_all(after)
+            if after:
+                self._engine.download_all(after)
             return
         self.unread = False
         words = np.empty(2, np.int64)
