@@ -13,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from PIL import Image
+from tiny_models import add_tokenizer, publish, tiny
 
 import portanet as pn
 from portanet.data import load_images, read_picture, read_text
@@ -143,3 +144,22 @@ def test_a_foreign_header(path, dtype, shape, end):
     path.write_bytes(struct.pack("<Q", len(header)) + header + bytes(min(end, 8)))
     with suppress(pn.PortanetError):
         assert pn.load(path, "cpu")["x"].shape == tuple(shape)
+
+
+@pytest.mark.parametrize("name", ["config.json", "generation_config.json", "tokenizer_config.json"])
+def test_a_models_folder(cpu, tmp_path, name):
+    add_tokenizer(publish(tiny("gpt2", n_layer=1), tmp_path), chat_template="{{ messages[0].content }}")
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": 256}')
+    sound = json.loads((tmp_path / name).read_text())
+    odd = st.sampled_from([True, 0, -1, 3, 1.5, float("nan"), "x", "{{", [], [[]], [{}], {}, {"content": 1}])
+
+    @seeded
+    @given(st.dictionaries(st.sampled_from(list(sound)), odd, min_size=1, max_size=2))
+    def check(changes):
+        (tmp_path / name).write_text(json.dumps(sound | changes))
+        with suppress(pn.PortanetError):
+            assert pn.models.load_tokenizer(tmp_path).encode_chat([{"content": "a"}]) in ([64], [87])  # "a" or "x"
+        with suppress(pn.PortanetError):
+            assert pn.models.from_pretrained(tmp_path).context_length == 50
+
+    check()

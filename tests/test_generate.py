@@ -66,6 +66,16 @@ def test_a_step_never_copies_the_cache(cpu):
     assert pn.memory_stats().peak - held < 1024 * 32 * 4 / 2  # half of one layer's keys
 
 
+@pytest.mark.long
+def test_attention_leaves_the_far_end_of_a_cache_unread(opencl):
+    """A value that is read and given no weight still spreads its NaN."""
+    cache = np.ones((1, 2, 1024, 16), np.float32)
+    cache[:, :, 256:] = np.nan
+    query, keys = pn.ones((1, 2, 1, 16)), pn.asarray(cache)
+    attend = pn.jit(pn.nn.functional.scaled_dot_product_attention)
+    np.testing.assert_allclose(attend(query, keys, keys, is_causal=True, query_start=pn.asarray(3)).numpy(), 1, 1e-6)
+
+
 def test_generating_keeps_no_model_alive_and_leaves_its_mode(cpu):
     model = tiny("gpt2")
     expected = model.generate(prompts(1, 4), 8).numpy()
@@ -206,6 +216,18 @@ def test_the_command_answers_or_continues(command, tmp_path):
     assert (out, err[:8]) == (f"Hi{tokenizer.decode(continued[:2])}\n", "3 tokens")
     sampled = tmp_path, "Hi", "-n", 6, "--top-k", 50, "--precision", "bf16", "--seed"
     assert command(*sampled, 1)[1] == command(*sampled, 1)[1] != command(*sampled, 2)[1]
+
+
+def test_the_command_prints_each_token_before_it_chooses_the_next(command, tmp_path, monkeypatch, capsys):
+    printed = []
+
+    def choose(_sampler, _logits):
+        printed.append(capsys.readouterr().out)
+        return np.array([63 + len(printed)])  # a, b, c
+
+    monkeypatch.setattr(Sampler, "__call__", choose)
+    _, rest, _ = command(add_tokenizer(publish(tiny("gpt2", n_layer=1), tmp_path)), "Hi", "-n", 3)
+    assert [*printed, rest] == ["Hi", "a", "b", "c\n"]
 
 
 @pytest.mark.parametrize(
