@@ -188,16 +188,16 @@ def split_products():
 
 @exercise
 def reductions():
-    def every_way(x, long, holed):
+    def every_way(x, long, holed, wide):
         return [
             *(x.sum(0) + 1, (x * x).sum(2), x.max((0, 2)), x.min(1), pn.any(x > 2, axis=2), x.argmax(2)),
             *(long.sum(), long.sum(0), long.astype(pn.float16).sum(1), holed.max(1)),
-            pn.prod(x.astype(pn.int32) | 1, axis=2),
+            *(pn.prod(x.astype(pn.int32) | 1, axis=2), wide.sum(0)),
         ]
 
-    x, long, holed = whole_numbers((37, 3, 43), (2101, 2), (19, 35))
+    x, long, holed, wide = whole_numbers((37, 3, 43), (2101, 2), (19, 35), (35, 259))
     holed[range(18), range(0, 35, 2)] = np.nan
-    compare(every_way, x, long, holed)
+    compare(every_way, x, long, holed, wide)
 
 
 @exercise

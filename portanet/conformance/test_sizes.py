@@ -137,6 +137,8 @@ def test_reduction_lengths(subject: Subject, name: str, dtype: DType) -> None:
         verify(subject, check_values, name, Call(noise(n, dtype=dtype)))
         verify(subject, check_values, name, Call(noise(3, n, dtype=dtype), axis=1))
         verify(subject, check_values, name, Call(noise(n, 3, dtype=dtype), axis=0))
+    for axis in range(2):  # too large for a cache, so an engine may read it in another order
+        verify(subject, check_values, name, Call(noise(523, 531, dtype=dtype), axis=axis))
 
 
 @pytest.mark.parametrize("name", ["sum"])

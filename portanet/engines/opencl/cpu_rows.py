@@ -14,7 +14,9 @@ MOST_ROWS_IN_A_BLOCK = 1024
 LONGEST_RUNNING_SUM = 1024  # a longer one loses too many digits
 LONGEST_KEPT_ROW = 16384
 MOST_KEPT_VALUES = 4  # each takes a row of the thread's stack, whose overflow is a crash
-_PREFETCHED_STREAMS = 16
+STREAMS = 8  # to read side by side. More can outnumber the ways of the L1 cache, and evict one another.
+_LONG_RUN = 256  # shorter runs of memory lie so close that they are one stream
+_STRETCH = 16
 _NEAR = 64  # elements
 # A long row's vectors go in turn to several running totals, or each would wait for the one before.
 _LONG_ROW, _CHAINS = 512, 2
@@ -25,10 +27,17 @@ def lanes_share_a_row(rows: Rows, lanes: int) -> bool:
     return rows.terms_adjoin and not rows.reduced[-1] < lanes <= rows.kept[-1]
 
 
+def terms_are_streams(rows: Rows) -> bool:
+    """With a lane for each row, whether one term of all the rows is a stream of memory apart from the next."""
+    return rows.count >= _LONG_RUN
+
+
 def stretch_of(rows: Rows, lanes: int) -> int:
-    if not lanes_share_a_row(rows, lanes):
-        return _PREFETCHED_STREAMS if rows.length > 2 * _PREFETCHED_STREAMS else 2 * _PREFETCHED_STREAMS
-    return LONGEST_RUNNING_SUM * (lanes if rows.reduced[-1] >= lanes else 1)
+    if lanes_share_a_row(rows, lanes):
+        return LONGEST_RUNNING_SUM * (lanes if rows.reduced[-1] >= lanes else 1)
+    if rows.length <= 2 * _STRETCH:
+        return 2 * _STRETCH
+    return STREAMS if terms_are_streams(rows) else _STRETCH
 
 
 def prefetches(writer: KernelWriter, operands: Sequence[Operand], point: Point, ahead: int) -> list[str]:
@@ -46,6 +55,8 @@ class RowLoops:
     """How many elements ahead to prefetch."""
     abreast: int = 1
     """How many rows to sweep side by side, if lanes share a row. The sweep must need no value of a row's own."""
+    unrolled: int = 1
+    """How many terms to write out, if each row has a lane. A processor follows one stream for each load in the code."""
 
     def body(self, work: Pass, *, span: int, share: int, block_rows: int) -> list[str]:
         writer, dtype = self.writer, self.rows.dtype
@@ -106,6 +117,7 @@ class RowLoops:
         def some_rows(rows: list[list[str]], width: int) -> list[str]:
             """Rows that each have vectors of their own, or else one and the `width` that follow it in the lanes."""
             first, turns = rows[0], _CHAINS if len(rows) == 1 and takes_turns else 1
+            at_once = self.unrolled if width > 1 and sweep.shape == (self.rows.length,) else turns
             rows = rows * turns
             lines, known = self._read([total for total in earlier if total.number in sweep.before.needs], first, width)
             before, values = sweep.before.run(writer, Point(first, width), known)
@@ -130,11 +142,11 @@ class RowLoops:
                 lines.append(self._declare(total, f"running{number}", width))
                 lines += [self._declare(total, f"lanes{number}", term_lanes)] if term_lanes > 1 else []
             begin = "front"
-            if turns > 1:
-                each_turn = [one_term(turn, [f"(next + {turn * lanes})"], lanes) for turn in range(turns)]
-                begin = "next"
+            if at_once > 1:
+                terms = [one_term(at % turns, [f"(next + {at * term_lanes})"], term_lanes) for at in range(at_once)]
+                begin, step = "next", at_once * term_lanes
                 lines.append("index_t next = front;")
-                lines += block(f"for (; next + {turns * lanes} <= back; next += {turns * lanes})", [*chain(*each_turn)])
+                lines += block(f"for (; next + {step} <= back; next += {step})", [*chain(*terms)])
             lines += walk(
                 writer, sweep.shape, (begin, "back"), "p" if sweep.combines_parts else "r", term_lanes, each_row
             )

@@ -20,10 +20,12 @@ from portanet.engines.opencl.cpu_rows import (
     LONGEST_RUNNING_SUM,
     MOST_KEPT_VALUES,
     MOST_ROWS_IN_A_BLOCK,
+    STREAMS,
     RowLoops,
     lanes_share_a_row,
     prefetches,
     stretch_of,
+    terms_are_streams,
 )
 from portanet.engines.opencl.dialect import OpenCLDialect
 from portanet.engines.opencl.matmul import Product
@@ -37,7 +39,6 @@ from portanet.layout import Shape, round_up
 _ELEMENTS_WORTH_A_THREAD = 16384
 _SHARES_PER_CORE = 4  # so that one slow core does not hold up the rest
 _SHORTEST_KEPT_ROW = 32
-_STREAMS = 16
 _CACHE_PER_CORE = 32  # a core's own cache is about this fraction of them all
 _PREFETCH_DISTANCE = 1024
 _ELEMENTS_WORTH_A_PASS = 65536
@@ -91,17 +92,18 @@ class CpuSchedule(Schedule):
         cost = sum(min(prod(sweep.shape), span) for sweep in work.sweeps)
         shares = -(-self.compute_units * _SHARES_PER_CORE // work.parts)
         share = max(_ELEMENTS_WORTH_A_THREAD // cost, -(-rows.count // shares))
-        writer, ahead, abreast = self.writer(rows.spec), 0, 1
+        writer, ahead, abreast, unrolled = self.writer(rows.spec), 0, 1, 1
+        is_large = rows.count * rows.length > self.most_cached // _CACHE_PER_CORE
         if lanes_share_a_row(rows, self._lanes):
             block_rows = _ELEMENTS_IN_L1 // min(span, rows.length)
             if rows.length <= min(span, LONGEST_KEPT_ROW) and rows.reduced[-1] == rows.length >= _SHORTEST_KEPT_ROW:
                 work = rows.remembering(MOST_KEPT_VALUES)
                 block_rows = 1 if any(sweep.keeps for sweep in work.sweeps) else block_rows
             streams = sum(any(each.strides[: len(rows.kept)]) for each in work.sweeps[0].reads)
-            is_plain = len(work.sweeps) == 1 and not work.sweeps[0].before.gives and rows.count >= _STREAMS
-            if is_plain and rows.count * rows.length > self.most_cached // _CACHE_PER_CORE:
+            is_plain = len(work.sweeps) == 1 and not work.sweeps[0].before.gives and rows.count >= STREAMS
+            if is_plain and is_large:
                 # Such as a product with a vector. Memory serves several streams faster than one.
-                abreast = -(-_STREAMS // max(streams, 1))
+                abreast = -(-STREAMS // max(streams, 1))
                 share, block_rows = round_up(share, abreast), MOST_ROWS_IN_A_BLOCK
             elif self._is_huge(rows.kept + rows.reduced):
                 # With several sweeps, the next block comes in during this one.
@@ -113,8 +115,10 @@ class CpuSchedule(Schedule):
             block_rows = (
                 round_up(max(_ELEMENTS_IN_L2 // cost, 4 * self._lanes), self._lanes) if rows.sweep_count > 1 else share
             )
+            if is_large and len(work.sweeps) == 1 and terms_are_streams(rows):
+                unrolled = STREAMS
         block_rows = min(max(block_rows, 1), MOST_ROWS_IN_A_BLOCK)
-        body = RowLoops(rows, writer, self._lanes, ahead, abreast).body(
+        body = RowLoops(rows, writer, self._lanes, ahead, abreast, unrolled).body(
             work, span=span, share=share, block_rows=block_rows
         )
         return self.finish(rows.spec, writer, body, (-(-rows.count // share), work.parts))
