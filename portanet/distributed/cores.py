@@ -1,12 +1,15 @@
 """Shares a machine's cores among its ranks. Left alone, each would start a thread for every core."""
 
 import os
+import re
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 
 # Each driver reads its own as it loads: Intel's runtime, PoCL before version 4, and PoCL since.
 _OPENCL_VARIABLES = ("DPCPP_CPU_NUM_CUS", "POCL_MAX_PTHREAD_COUNT", "POCL_CPU_MAX_CU_COUNT")
 _BLAS_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+_TOPOLOGY = Path("/sys/devices/system/cpu")
 
 
 def allowed_cores() -> set[int]:
@@ -20,10 +23,19 @@ def fair_share(mine: set[int], everyones: Sequence[set[int]]) -> int:
 
 def own_cores(turn: int, everyones: Sequence[set[int]]) -> set[int]:
     """An equal run of the cores, if the launcher left all ranks on the same ones and there are enough."""
-    cores, ranks = sorted(everyones[turn]), len(everyones)
+    cores, ranks = sorted(everyones[turn], key=lambda core: (_first_sibling(core), core)), len(everyones)
     if len(cores) < ranks or any(each != everyones[turn] for each in everyones):
         return everyones[turn]
     return set(cores[turn * len(cores) // ranks : (turn + 1) * len(cores) // ranks])
+
+
+def _first_sibling(core: int) -> int:
+    """Linux often numbers a physical core's hyperthreads far apart, and two ranks should not share one."""
+    try:
+        siblings = (_TOPOLOGY / f"cpu{core}/topology/thread_siblings_list").read_text()
+        return int(re.split("[,-]", siblings)[0])
+    except (OSError, ValueError):
+        return core
 
 
 def stay_on(cores: set[int]) -> None:
