@@ -12,6 +12,7 @@ from tiny_models import add_tokenizer, publish, tiny
 import portanet as pn
 from portanet.cli import main
 from portanet.models import load_tokenizer
+from portanet.models.characters import CharacterTokenizer
 from portanet.models.sampling import Sampler
 
 TEMPLATE = "{% for message in messages %}[{{ message.role }}]{{ message.content }}{{ eos_token }}{% endfor %}"
@@ -162,6 +163,13 @@ def test_streamed_text_never_splits_a_character(tmp_path):
     tokens = tokenizer.encode("aé<end>世🙂")
     assert list(tokenizer.decode_stream(tokens, after=tokenizer.encode("世世世"))) == ["a", "é", "世", "🙂"]
     assert "".join(tokenizer.decode_stream(tokens[:-1])) == "aé世\N{REPLACEMENT CHARACTER}"
+
+
+@pytest.mark.parametrize("token", [-1, -100, 1 << 40])
+def test_decoding_what_is_no_token_names_it(tmp_path, token):
+    for tokenizer in (load_tokenizer(add_tokenizer(tmp_path)), CharacterTokenizer("ab")):
+        with pytest.raises(pn.errors.ArgumentError, match=f"{token} is not one of the model's tokens"):
+            tokenizer.decode([0, token])
 
 
 def test_a_tokenizer_neither_cuts_nor_pads_a_prompt_and_a_damaged_one_is_named(tmp_path):

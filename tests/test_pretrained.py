@@ -173,6 +173,12 @@ def test_weights_that_do_not_fit_are_named(cpu, tmp_path, change, message):
         from_pretrained(publish(model, tmp_path, weights))
 
 
+def test_a_config_that_claims_more_layers_than_its_weights_hold_is_refused_unbuilt(cpu, tmp_path):
+    write(tmp_path, {"model_type": "gpt2", "n_layer": 10**9}, {"wte.weight": np.ones(9)})
+    with pytest.raises(FileFormatError, match="n_layer is 1000000000, for 1 tensors"):
+        from_pretrained(tmp_path)
+
+
 def test_missing_and_damaged_files(cpu, tmp_path):
     def refused(source, message, error=FileFormatError):
         with pytest.raises(error, match=message):

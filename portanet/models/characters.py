@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from portanet.errors import ArgumentError
-from portanet.models.tokenizer import Tokenizer
+from portanet.models.tokenizer import Tokenizer, tokens_below
 
 
 class CharacterTokenizer(Tokenizer):
@@ -23,4 +23,4 @@ class CharacterTokenizer(Tokenizer):
             ) from None
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return "".join(self.characters[token] for token in tokens)
+        return "".join(self.characters[token] for token in tokens_below(len(self.characters), tokens))

@@ -67,6 +67,9 @@ def _load(repository: Repository, settings: Settings) -> nn.Module:
     weights = _weights(repository)
     if getattr(config, "tie_word_embeddings", False) and (head := weights.pop("lm_head.weight", None)):
         weights.setdefault("wte.weight" if build is GPT2 else "embed_tokens.weight", head)  # either may be the one kept
+    for name in ("n_layer", "num_hidden_layers"):  # before the time and the memory are spent on building them
+        if (layers := getattr(config, name, 0)) > len(weights):
+            raise FileFormatError(f"its weights do not fit its config: {name} is {layers}, for {len(weights)} tensors")
     model: nn.Module = nn.utils.skip_init(build, config)
     load_weights(model, weights, lambda name: bool(_STORED_AS_IN_BY_OUT.search(name)))
     if isinstance(model, LanguageModel):

@@ -11,6 +11,7 @@ from portanet.errors import ArgumentError, FileFormatError
 from portanet.models.repository import Repository, hub_package
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
+_MOST_TOKENS = 1 << 32  # a model may have more tokens than its tokenizer, and those spare ones have no text
 
 
 class Tokenizer(ABC):
@@ -72,7 +73,7 @@ class PublishedTokenizer(Tokenizer):
         return self._encode(text, add_special_tokens=True)
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return str(self._tokenizer.decode([int(token) for token in tokens], skip_special_tokens=True))
+        return str(self._tokenizer.decode(tokens_below(_MOST_TOKENS, tokens), skip_special_tokens=True))
 
     def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
         if self._template is None:
@@ -100,6 +101,14 @@ class PublishedTokenizer(Tokenizer):
 def load_tokenizer(name_or_folder: str | os.PathLike[str], *, revision: str | None = None) -> Tokenizer:
     """The tokenizer of a model that `from_pretrained` loads. It needs the `hub` extra, even for a folder."""
     return PublishedTokenizer(Repository(name_or_folder, revision))
+
+
+def tokens_below(limit: int, tokens: Sequence[int]) -> list[int]:
+    numbers = [int(token) for token in tokens]
+    for number in numbers:
+        if not 0 <= number < limit:
+            raise ArgumentError(f"decode: {number} is not one of the model's tokens; leave out padding and labels")
+    return numbers
 
 
 def _ready(tokenizer: Any) -> Any:
