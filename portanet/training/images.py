@@ -9,6 +9,7 @@ from portanet import optim
 from portanet.data import LabelledImages
 from portanet.errors import ArgumentError
 from portanet.models import ImageClassifier
+from portanet.models.architectures import CNN
 from portanet.training.trainer import Trainer, spans
 
 _TEST_BATCH = 1000
@@ -31,7 +32,8 @@ class ImageTrainer(Trainer):
             model, schedule, examples=examples, batch_size=batch_size, steps=steps, round_length=steps_an_epoch
         )
         least_share = (examples % batch_size or batch_size) // self.job.size
-        if model.architecture == "cnn" and max(model.image_size) <= 2 and least_share < 2:
+        is_cnn = any(isinstance(each, CNN) for each in model.modules())
+        if is_cnn and max(data.train_images.shape[1:3]) <= 2 and least_share < 2:
             raise ArgumentError(
                 "the cnn pools images this small to one pixel, so its batch norm needs two of them in every batch on "
                 f"each rank, and {examples:,} in batches of {batch_size:,} leave fewer; use another --batch-size, or "
