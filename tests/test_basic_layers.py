@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+from measuring import resting_memory
 from numpy.testing import assert_allclose, assert_array_equal
 from parity import assert_parity, normal
 
@@ -64,7 +65,7 @@ def slope_of(function):
 
 
 def bytes_kept_by(function):
-    before = pn.memory_stats().in_use
+    before = resting_memory()
     result = function()
     assert result.requires_grad
     return pn.memory_stats().in_use - before
@@ -150,8 +151,7 @@ def test_mixed_precision_converts_only_the_rows_and_sums_their_gradients_in_floa
     with pn.use_precision("mixed_f16"):
         layer = nn.Embedding(100_000, 2)
     tokens = pn.zeros(70_001, dtype=pn.int64)
-    pn.reset_peak_memory()
-    resting = pn.memory_stats().in_use
+    resting = resting_memory()
     assert run(layer)(tokens[:2]).dtype is pn.float16
     assert pn.memory_stats().peak - resting < layer.weight.size
     run(layer)(tokens).astype(pn.float32).sum().backward()

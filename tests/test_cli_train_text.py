@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from measuring import resting_memory
 from tiny_models import add_tokenizer, publish, published_weights, tiny, write
 
 import portanet as pn
@@ -120,8 +121,7 @@ def test_saving_memory_does_not_change_the_result(train, options):
 @pytest.mark.long
 def test_saving_memory_saves_memory(train):
     def peak(options):
-        before = pn.memory_stats().in_use
-        pn.reset_peak_memory()
+        before = resting_memory()
         train(f"{NEW} --steps 1 --blocks 4 --batch-size 32 --context 32 {options}")
         return pn.memory_stats().peak - before
 

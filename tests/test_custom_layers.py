@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
+from measuring import resting_memory
 from numpy.testing import assert_allclose, assert_array_equal
 from parity import normal
 from test_docs import ROOT, examples
@@ -78,7 +79,7 @@ def test_fifty_steps_cut_the_loss_a_hundredfold(each_engine, guide, kind):
 @both_adapters
 @pytest.mark.parametrize("preset", ["f16", "mixed_bf16", "f64"])
 def test_its_buffers_follow_the_preset(cpu, guide, run, kind, preset):
-    before = pn.memory_stats().in_use
+    before = resting_memory()
     with pn.use_precision(preset):
         layer = getattr(guide, kind)(256, 16)
     slots = layer.precision

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from measuring import resting_memory
 from numpy.testing import assert_allclose
 
 import portanet as pn
@@ -62,7 +63,7 @@ def test_the_tape_keeps_only_what_is_needed_and_backward_frees_it():
     x = pn.ones(1 << 14, requires_grad=True)
     gc.disable()  # nothing may depend on the cycle collector
     try:
-        before = pn.memory_stats().in_use
+        before = resting_memory()
         loss = pn.exp((x + 1) * 2 - 3).sum()
         assert (pn.memory_stats().in_use - before) // (4 * x.size) == 1
         loss.backward()

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from measuring import resting_memory
 from numpy.testing import assert_array_equal
 
 import portanet as pn
@@ -217,8 +218,7 @@ def kibibytes(count):
 def test_memory_is_counted_reused_and_given_back(engine):
     gc.collect()
     pn.empty_cache()
-    pn.reset_peak_memory()
-    start = pn.memory_stats().in_use
+    start = resting_memory()
 
     def counts():
         stats = pn.memory_stats()

@@ -7,6 +7,7 @@ import weakref
 
 import numpy as np
 import pytest
+from measuring import resting_memory
 from tiny_models import add_tokenizer, publish, tiny
 
 import portanet as pn
@@ -61,8 +62,7 @@ def test_a_step_never_copies_the_cache(cpu):
     model = tiny("gpt2", n_positions=1024)
     steps = model.stream(prompts(1, 1), 3)
     next(steps)
-    held = pn.memory_stats().in_use
-    pn.reset_peak_memory()
+    held = resting_memory()
     next(steps)
     assert pn.memory_stats().peak - held < 1024 * 32 * 4 / 2  # half of one layer's keys
 

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import numpy as np
 import pytest
+from measuring import resting_memory
 from numpy.testing import assert_allclose, assert_array_equal
 
 import portanet as pn
@@ -25,9 +26,7 @@ def launches(function, *args):
 
 @contextmanager
 def extra_memory_under(limit):
-    gc.collect()
-    pn.reset_peak_memory()
-    before = pn.memory_stats().in_use
+    before = resting_memory()
     yield
     assert pn.memory_stats().peak - before < limit
 

@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+from measuring import resting_memory
 from numpy.testing import assert_allclose, assert_array_equal
 from parity import assert_parity, normal
 from test_docs import ROOT, examples
@@ -87,7 +88,7 @@ def test_a_loss_follows_the_stable_slot(cpu, loss):
 def test_no_wide_copy_is_kept_for_the_backward_pass(cpu, loss):
     x = pn.ones((64, 1024), dtype=pn.float16, requires_grad=True)
     target = pn.ones(x.shape, dtype=pn.float16)
-    before = pn.memory_stats().in_use
+    before = resting_memory()
     value = loss(x, target)
     assert value.requires_grad
     assert pn.memory_stats().in_use - before < x.size / 8

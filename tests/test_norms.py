@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from measuring import resting_memory
 from numpy.testing import assert_allclose, assert_array_equal
 from parity import assert_parity, normal
 
@@ -80,8 +81,7 @@ def test_half_precision_is_kept_and_squares_do_not_overflow(cpu, run, preset, ki
 def test_no_value_as_large_as_the_input_is_stored_but_the_result_and_the_gradient(cpu, run, build):
     layer, x = build(), pn.ones((1024, 256), dtype=pn.float16, requires_grad=True)
     step = run(lambda x: layer(x).backward(x.detach()))
-    resting = pn.memory_stats().in_use
-    pn.reset_peak_memory()
+    resting = resting_memory()
     step(x)
     assert pn.memory_stats().peak - resting < 2.2 * 2 * x.size
 

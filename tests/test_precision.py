@@ -7,6 +7,7 @@ import pickle
 
 import numpy as np
 import pytest
+from measuring import resting_memory
 from numpy.testing import assert_allclose
 
 import portanet as pn
@@ -192,10 +193,9 @@ def test_a_custom_layer_follows_every_preset_from_float32_input(cpu, run, precis
 @pytest.mark.parametrize("precision", PRESETS)
 def test_the_slots_decide_how_much_memory_is_used(cpu, precision):
     def growth(action):
-        before = pn.memory_stats().in_use
+        before = resting_memory()
         return action(), (pn.memory_stats().in_use - before) / 64**2
 
-    gc.collect()  # or earlier tests' tensors could be freed in between
     x = pn.ones((64, 64))
     with pn.use_precision(precision):
         layer, weights = growth(lambda: nn.Linear(64, 64, bias=False))
@@ -211,7 +211,7 @@ def test_an_op_that_picks_converts_only_what_it_picked(cpu):
     model = built("mixed_f16", lambda at, w: (pick(w, at), pick(w.astype(f32), at)))
     model.weight = nn.Parameter(pn.full((4096, 16), 1 + 2**-20))
     gc.collect()
-    pn.reset_peak_memory()
+    resting_memory()
     row, plain = model(pn.asarray([3]))
     assert (row.dtype, row[0, 0].item(), plain.dtype) == (f16, 1, f32)
     assert pn.memory_stats().peak - pn.memory_stats().in_use < 4096

@@ -5,6 +5,7 @@ from unittest.mock import patch
 
 import numpy as np
 import pytest
+from measuring import resting_memory
 
 import portanet as pn
 from portanet import nn
@@ -87,8 +88,7 @@ def test_stages_are_long_but_do_not_raise_the_peak(cpu, monkeypatch):
 
     given = pn.ones(1 << 16)
     lengths.clear()
-    pn.reset_peak_memory()
-    before = pn.memory_stats().in_use
+    before = resting_memory()
     assert pn.jit(shrink)(given).tolist() == [1024] * 64
     assert lengths == [2, 8]
     assert pn.memory_stats().peak - before == 4 * ((1 << 15) + (1 << 14))

@@ -5,6 +5,7 @@ import copy
 
 import numpy as np
 import pytest
+from measuring import resting_memory
 from numpy.testing import assert_allclose, assert_array_equal
 
 import portanet as pn
@@ -71,8 +72,7 @@ def test_training_is_the_same_with_dropout_and_running_statistics(each_engine, r
 
 def peak_of(function):
     function()
-    resting = pn.memory_stats().in_use
-    pn.reset_peak_memory()
+    resting = resting_memory()
     function()
     return pn.memory_stats().peak - resting
 

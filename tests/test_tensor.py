@@ -9,6 +9,7 @@ import array_api_strict
 import ml_dtypes
 import numpy as np
 import pytest
+from measuring import resting_memory
 from numpy.testing import assert_array_equal
 
 import portanet as pn
@@ -143,7 +144,7 @@ def test_requires_grad_is_also_a_method(cpu):
 
 def test_views_launch_nothing_and_take_no_memory():
     x = pn.ones((4, 6))
-    before = pn.memory_stats().in_use
+    before = resting_memory()
     with pn.profile() as profile:
         views = [x.T, x[::-1, 1::2], x.reshape(2, 12), pn.broadcast_to(x, (3, 4, 6)), x.T.reshape(2, 3, 4), x.copy()]
     assert (len(views), profile.kernels, pn.memory_stats().in_use) == (6, [], before)

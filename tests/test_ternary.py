@@ -1,10 +1,10 @@
 """Ternary weights, latent and packed."""
 
-import gc
 from itertools import pairwise
 
 import numpy as np
 import pytest
+from measuring import resting_memory
 from numpy.testing import assert_allclose, assert_array_equal
 from parity import assert_parity, normal
 
@@ -110,8 +110,7 @@ def test_the_packed_layout(each_engine):
 
 
 def test_packed_weights_take_a_sixteenth_and_load_again(each_engine, tmp_path):
-    gc.collect()  # or earlier tests' tensors could be freed in between
-    x, before = pn.randn((2, 1024)), pn.memory_stats().in_use
+    x, before = pn.randn((2, 1024)), resting_memory()
     model = mlp(1024, 1024, 64)
     whole, expected = pn.memory_stats().in_use - before, model(x).numpy()
     pn.save(model.state_dict(), tmp_path / "whole")
@@ -126,8 +125,7 @@ def test_packed_weights_take_a_sixteenth_and_load_again(each_engine, tmp_path):
 
 def test_layers_are_unpacked_one_at_a_time(cpu, run):
     packed, x = run(nn.pack_ternary(mlp(*[128] * 9))), pn.ones((1, 128))
-    pn.reset_peak_memory()
-    resting = pn.memory_stats().in_use
+    resting = resting_memory()
     packed(x)
     assert pn.memory_stats().peak - resting < 1.1 * 128 * 128 * 4
 

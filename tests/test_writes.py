@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
+from measuring import resting_memory
 from numpy.testing import assert_array_equal
 
 import portanet as pn
@@ -59,8 +60,7 @@ def test_overlapping_writes_read_the_old_value(engine, run):
 )
 def test_the_sole_holder_writes_in_place(run, write):
     x = pn.ones((16, 4096))
-    pn.reset_peak_memory()
-    before = pn.memory_stats().in_use
+    before = resting_memory()
     run(write)(x)
     assert pn.memory_stats().peak - before < x.size
     assert x[0, 3].item() != 1
