@@ -199,8 +199,8 @@ def test_eight_processes_fill_one_cache_at_once(opencl, python, tmp_path):
         script = f"import portanet as pn; print((pn.asarray([{number}.0]) * 3).item())"
         return float(python(script, PORTANET_ENGINE=opencl, PORTANET_CACHE_DIR=tmp_path / "cache").stdout)
 
-    def entries():
-        return {path.name: path.stat().st_mtime_ns for path in tmp_path.glob("cache/kernels/opencl/*")}
+    def entries():  # a read changes a file's times, and only a rewrite its inode
+        return {path.name: path.stat().st_ino for path in tmp_path.glob("cache/kernels/opencl/*")}
 
     with ThreadPoolExecutor(8) as starters:
         assert list(starters.map(start, range(8))) == [3 * number for number in range(8)]
