@@ -145,6 +145,20 @@ def conversions():
 
 
 @exercise
+def unaligned_vectors():
+    """In rows of an odd length, a vector may start at any element. An instruction that assumes more crashes."""
+
+    def read_and_write(*tables):
+        results = []
+        for x in tables:
+            results += [x.max(0), x[:, 1:] != x[:, 1:], pn.concat([x, pn.ones_like(x)], axis=1)]
+        return results
+
+    (x,) = whole_numbers((3, 67))
+    compare(read_and_write, *[x.astype(dtype.numpy) for dtype in (pn.int8, pn.float16, pn.bfloat16, *floats())])
+
+
+@exercise
 def eager_ops():
     """Their numbers, sizes and strides are arguments."""
     a, b = whole_numbers((5, 19), (7, 19))

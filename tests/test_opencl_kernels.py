@@ -52,6 +52,10 @@ def test_each_schedule(opencl, schedule):
         kernel_workout.reductions()
 
 
+def test_vectors_need_no_alignment(opencl):
+    kernel_workout.unaligned_vectors()
+
+
 def attention_with_gradients(query, key, value):
     return kernel_workout.with_gradients(F.scaled_dot_product_attention, query, key, value)
 

@@ -96,6 +96,18 @@ def test_pocl(work_out, variables, options):
     work_out("portable", *options, **variables)
 
 
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="these instruction sets are x86-64's")
+@pytest.mark.parametrize(
+    ("instructions", "processor", "vector_bytes"), [("sse2", "athlon64", 16), ("avx2", "haswell", 32)]
+)
+def test_pocl_on_older_processors(start, work_out, instructions, processor, vector_bytes):
+    """Each has a library and instructions of its own, whose faults a newer processor hides."""
+    if instructions not in Path("/proc/cpuinfo").read_text().split():
+        pytest.skip(f"this processor has no {instructions}")
+    work_out("portable", f"--vector-bytes={vector_bytes}", **CPU, POCL_KERNELLIB_NAME=instructions)
+    assert processor in start(sys.executable, "-m", "portanet", "devices", POCL_KERNELLIB_NAME=instructions).stdout
+
+
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="Intel's runtime is for x86-64")
 @pytest.mark.parametrize(
     ("variables", "options"),

@@ -76,7 +76,9 @@ class OpenCLDialect(Dialect):
             each = [single.load(pointer, f"{index} + {lane} * {step}", step, dtype) for lane in range(self.lanes)]
             return f"{'-' if dtype is bool_ else ''}({self.type(dtype.arithmetic)})({', '.join(each)})"
         if dtype is float16:
-            return f"vload_half{self._n}(0, {pointer} + {index})"
+            if self.lanes == 1:
+                return f"vload_half(0, {pointer} + {index})"
+            return f"from_half{self._n}(vload{self._n}(0, (__global const ushort *){pointer} + {index}))"
         raw = f"vload{self._n}(0, {pointer} + {index})" if self.lanes > 1 else f"{pointer}[{index}]"
         if dtype is bfloat16:
             return f"from_bfloat{self._n}({raw})"
@@ -88,8 +90,10 @@ class OpenCLDialect(Dialect):
             places = [(f"{index} + {lane} * {step}", self.lane(register, lane, dtype)) for lane in range(self.lanes)]
             return [line for place, value in places for line in single.store(pointer, place, step, dtype, value)]
         if dtype is float16:
-            return [f"vstore_half{self._n}_rte({register}, 0, {pointer} + {index});"]
-        if dtype is bfloat16:
+            if self.lanes == 1:
+                return [f"vstore_half_rte({register}, 0, {pointer} + {index});"]
+            register, pointer = f"to_half{self._n}({register})", f"(__global ushort *){pointer}"
+        elif dtype is bfloat16:
             register = f"to_bfloat{self._n}({register})"
         elif dtype is bool_:
             register = f"convert_uchar{self._n}({register} & 1)"
@@ -106,10 +110,9 @@ class OpenCLDialect(Dialect):
             return self.compare(value, "!=", self.literal(0, source), source)
         if source is bool_:
             return self.convert(f"{value} & 1", int32, target.arithmetic) if target is not int32 else f"({value} & 1)"
-        if target is float16:
-            return f"round_to_half{self._n}({self.convert(value, source, float32)})"
-        if target is bfloat16:
-            return f"from_bfloat{self._n}(to_bfloat{self._n}({self.convert(value, source, float32)}))"
+        if target in (float16, bfloat16):
+            narrow = ("half" if target is float16 else "bfloat") + self._n
+            return f"from_{narrow}(to_{narrow}({self.convert(value, source, float32)}))"
         if source.is_float and target.is_integer:
             return self.saturate(value, source, target, f"convert_{self.type(target)}")
         return f"convert_{self.type(target)}({value})"

@@ -16,7 +16,7 @@ from portanet.engines.opencl.dialect import storage_type
 # The templates that define functions for each vector width, and calls of those.
 _HELPERS = {
     "whole_vectors": re.compile(r"\bv(?:load|store)(\d+)\b"),
-    "half": re.compile(r"\b(?:from_bfloat|to_bfloat|round_to_half)(\d*)\("),
+    "half": re.compile(r"\b(?:from|to)_(?:half|bfloat)(\d*)\("),
     "exp": re.compile(r"\binline_(?:exp|erf)(\d*)\("),
 }
 

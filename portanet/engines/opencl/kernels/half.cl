@@ -11,8 +11,13 @@ ushort$n to_bfloat$n(float$n x) {
     return convert_ushort$n(select(to_nearest_even, quiet_nan, x != x) >> 16);
 }
 
-float$n round_to_half$n(float$n x) {
+// PoCL's vload_halfN and vstore_halfN can crash unless the whole vector is aligned, as a variable is and a row is not.
+float$n from_half$n(ushort$n bits) {
+    return vload_half$n(0, (__private const half *)&bits);
+}
+
+ushort$n to_half$n(float$n x) {
     ushort$n bits;
     vstore_half${n}_rte(x, 0, (__private half *)&bits);
-    return vload_half$n(0, (__private const half *)&bits);
+    return bits;
 }
