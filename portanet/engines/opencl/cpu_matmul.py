@@ -76,6 +76,7 @@ class Blocking:
     def __post_init__(self) -> None:
         itemsize = self.product.sum_dtype.itemsize
         self._lanes = self.vector_bytes // itemsize
+        self._converts_a = self.product.spec.a.dtype is not self.product.sum_dtype
         self._tile_rows, self._tile_vectors = self._register_tile()
         room = min(self.local_memory, _MOST_SCRATCH_BYTES) // itemsize
         self._most_depth = self.tiles.depth if room >= 1 << 15 else 32
@@ -114,8 +115,9 @@ class Blocking:
         streams = [f"PREFETCH({address});" for address in product.streams("column")]
         legs = self._legs(block, len(streams))
         lines_a_leg = -(-_LINES_A_TILE // legs)
-        is_flat, a_in_place = not any(map(product.is_nested, ("row", "k", "column"))), self._reads_a_in_place(block)
+        is_flat = not any(map(product.is_nested, ("row", "k", "column")))
         padding = round_up(self._tile_rows, lanes)  # a packed vector may reach past the last row
+        multiply_add = product.multiply_add("a", "b[j]", "tile[i][j]")
         text = fill(
             template("matmul_cpu"),
             tabulate_block=product.tabulate("row", "top", "height + PADDED_ROWS", _LONGEST_TABLE + padding)
@@ -130,23 +132,23 @@ class Blocking:
                 TILE_VECTORS=self._tile_vectors,
                 MOST_DEPTH=self._most_depth,
                 SCRATCH=self._scratch,
-                A_IN_PLACE=a_in_place,
+                A_IN_PLACE=self._reads_a_in_place(block),
                 LEGS=legs,
+                STRIDE=1 if self._tile_rows * self._tile_vectors >= 16 else 4,  # or a large tile spills on PoCL
                 LINE=_CACHE_LINE // product.sum_dtype.itemsize,
-                A_LINES_A_LEG=lines_a_leg if is_flat and a_in_place and product.a_runs_deep else 0,
+                A_LINES_A_LEG=lines_a_leg if is_flat and not self._converts_a and product.a_runs_deep else 0,
                 B_LINES_A_LEG=lines_a_leg if is_flat else 0,
                 A_RUNS_DEEP=product.a_runs_deep,
                 B_RUNS_DEEP=product.b_runs_deep,
             ),
             transpose_square=template("transpose").splitlines(),
             **dict(zip(("a_row", "a_along"), product.places_in_a(), strict=True)),
-            unroll=1 if self._tile_rows * self._tile_vectors >= 16 else 2,  # any more, and PoCL spills registers
             load_a_run=product.load_a(lanes),
             load_b_run=product.load_b(lanes),
             block_rows=writer.size("block_rows", block.rows),
             block_columns=writer.size("block_columns", block.columns),
             block_depth=writer.size("block_depth", block.depth),
-            multiply_add=product.multiply_add("a", "b[j]", "tile[i][j]"),
+            step=fill(template("matmul_cpu_step"), n=lanes, multiply_add=multiply_add).splitlines(),
             epilogue=epilogue,
             fetch_ahead=fill(template("matmul_cpu_ahead"), streams=streams, b_place=product.place_in_b()).splitlines(),
         )
@@ -172,7 +174,7 @@ class Blocking:
 
     def _reads_a_in_place(self, block: _Block) -> bool:
         product = self.product
-        if product.spec.a.dtype is not product.sum_dtype:
+        if self._converts_a:
             return False
         if product.a_runs_deep:
             return not (self.tiles.packs_aliased_rows and product.a_row_bytes % _PAGE == 0)

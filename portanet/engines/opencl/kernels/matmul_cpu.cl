@@ -104,22 +104,22 @@ for (index_t front = start; front < stop; front += $block_depth) {
             __global const number *a_starts[TILE_ROWS];
             #pragma unroll
             for (int i = 0; A_IN_PLACE && i < TILE_ROWS; i++) a_starts[i] = A_ROW(min(top + r + i, rows - 1));
+            // Legs take whole strides. A loop that the compiler unrolled would have odd steps in every leg, and spill there.
+            long k = 0;
             #pragma unroll 1
-            for (long leg = 0, k = 0; leg < LEGS; leg++) {
+            for (long leg = 0; leg < LEGS; leg++) {
                 $fetch_ahead
-                #pragma unroll $unroll
-                for (const long end = (ulong)(leg + 1) * slab / LEGS; k < end; k++) {
-                    vector b[TILE_VECTORS];
+                #pragma unroll 1
+                for (const long end = (ulong)(leg + 1) * slab / LEGS; k + STRIDE - 1 < end;) {
                     #pragma unroll
-                    for (int j = 0; j < TILE_VECTORS; j++) b[j] = vload$n(j, panel + k * TILE_COLUMNS);
-                    #pragma unroll
-                    for (int i = 0; i < TILE_ROWS; i++) {
-                        const vector a = (vector)(A_IN_PLACE ? a_starts[i][A_ALONG(front + k)]
-                                                             : a_tile[i * A_ROW_STEP + k * A_DEPTH_STEP]);
-                        #pragma unroll
-                        for (int j = 0; j < TILE_VECTORS; j++) tile[i][j] = $multiply_add;
+                    for (int step = 0; step < STRIDE; step++, k++) {
+                        $step
                     }
                 }
+            }
+            #pragma unroll 1
+            for (; STRIDE > 1 && k < slab; k++) {
+                $step
             }
             #pragma unroll
             for (int i = 0; i < TILE_ROWS; i++) {
