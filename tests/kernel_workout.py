@@ -102,6 +102,21 @@ def float_functions():
 
 
 @exercise
+def long_formulas():
+    """In long rows, a CPU takes these two vectors at a time, and whatever is fused with them."""
+
+    def fused(x, half, wide):
+        return [
+            pn.where(x > 0, pn.exp(x), pn.tanh(half.astype(pn.float32))),
+            pn.erf(x) * pn.cos(x),
+            pn.exp(wide) ** 1.5,
+        ]
+
+    x = np.linspace(-5, 5, 3 * 541, dtype=np.float32).reshape(3, 541)
+    compare(fused, x, x[0].astype(np.float16), x.astype(floats()[-1].numpy), ulps=17)
+
+
+@exercise
 def integer_arithmetic():
     def wrapping(*operands):
         results = []

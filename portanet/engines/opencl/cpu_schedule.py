@@ -32,13 +32,16 @@ from portanet.engines.opencl.matmul import Product
 from portanet.engines.opencl.schedule import Schedule
 from portanet.engines.opencl.source import KernelSource, finish_kernel
 from portanet.engines.optional_specs import AttentionGradientSpec, RowSpec
-from portanet.engines.scalar import Load
+from portanet.engines.scalar import Apply, Load
 from portanet.engines.specs import KernelSpec, MapSpec
 from portanet.layout import Shape, round_up
 
 _ELEMENTS_WORTH_A_THREAD = 16384
 _SHARES_PER_CORE = 4  # so that one slow core does not hold up the rest
 _SHORTEST_KEPT_ROW = 32
+_WIDEST_VECTOR = 16
+_SHORTEST_ROW_OF_PAIRS = 512  # in a shorter one, the elements left over would cost more than pairs of vectors save
+_LONG_CHAINS = ("exp", "erf")
 _CACHE_PER_CORE = 32  # a core's own cache is about this fraction of them all
 _PREFETCH_DISTANCE = 1024
 _ELEMENTS_WORTH_A_PASS = 65536
@@ -62,7 +65,7 @@ class CpuSchedule(Schedule):
         return KernelWriter(dialect, specialize=spec.specialize, hoist=True)
 
     def for_each(self, spec: KernelSpec, shape: Shape, body: Body, *, vectorize: bool, cost: int = 1) -> KernelSource:
-        writer, lanes, size = self.writer(spec), self._lanes if vectorize else 1, prod(shape)
+        writer, lanes, size = self.writer(spec), self._lanes_for(spec, shape) if vectorize else 1, prod(shape)
         steps = spec.program.instructions if isinstance(spec, MapSpec) and self._is_huge(shape) else ()
         reads = [step.operand for step in steps if isinstance(step, Load)]
 
@@ -79,6 +82,12 @@ class CpuSchedule(Schedule):
             *walk(writer, shape, ("begin", "end"), "i", lanes, visit),
         ]
         return self.finish(spec, writer, lines, (-(-size // share), 1))
+
+    def _lanes_for(self, spec: KernelSpec, shape: Shape) -> int:
+        """Where each step of a long formula waits for the one before, two vectors at once keep the core busy."""
+        steps = spec.program.instructions if isinstance(spec, MapSpec) else ()
+        waits = any(isinstance(step, Apply) and step.primitive in _LONG_CHAINS for step in steps)
+        return min(2 * self._lanes, _WIDEST_VECTOR) if waits and shape[-1] >= _SHORTEST_ROW_OF_PAIRS else self._lanes
 
     def part_length(self, rows: Rows) -> int:
         """Rows stay whole, unless the cores cannot each have a few cache lines' worth, or their sums would drift."""
