@@ -1,9 +1,10 @@
 """A graph of nodes becomes a plan: simplify, fuse, order, lower to kernel specs, assign buffers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from portanet.compiler.bundles import bundled
 from portanet.compiler.fuse import fuse
+from portanet.compiler.groups import Group
 from portanet.compiler.lower import lower
 from portanet.compiler.matvec import matvecs_as_reductions
 from portanet.compiler.memory import Plan, donations_of, plan_memory
@@ -14,6 +15,7 @@ from portanet.compiler.printing import Printer
 from portanet.compiler.simplify import simplify
 from portanet.engines.interface import DeviceInfo
 from portanet.engines.optional_specs import BundleSpec, RowSpec
+from portanet.engines.specs import KernelSpec
 
 __all__: list[str] = []
 
@@ -28,8 +30,12 @@ def compile_graph(
     *,
     specialize: bool,
     device: DeviceInfo,
+    built: Collection[KernelSpec] = (),
 ) -> Plan:
-    """Plan what `outputs` and `effects` need. `donors` maps an output's position to an input that it may overwrite."""
+    """Plan what `outputs` and `effects` need. `donors` maps an output's position to an input that it may overwrite.
+
+    A plan that does not `specialize` still takes those of the specialized kernels `built` that fit it.
+    """
     printer, roots = Printer(name, inputs), [*map(in_memory, outputs), *effects]
     printer.show("traced", printer.graph(roots))
     nodes, roots = simplify(roots)
@@ -43,7 +49,7 @@ def compile_graph(
     groups = fuse(nodes, outputs, device, constants_are_operands=not specialize)
     printer.show("fused", printer.groups(groups))
     groups = order(groups, donations_of(inputs, outputs, donors))
-    tasks = [task for group in groups for task in lower(group, specialize=specialize)]
+    tasks = [task for group in groups for task in lower(group, specialize=specialize or _is_built(group, built))]
     printer.show("ordered and lowered", printer.tasks(tasks))
     may_fault = any(isinstance(node.op, CheckOp) for node in nodes)
     plan = plan_memory(tasks, inputs, scalars, outputs, donors, may_fault=may_fault)
@@ -52,3 +58,7 @@ def compile_graph(
         plan = bundled(plan, len(inputs), device.max_operands)
         printer.show("bundled plan", printer.plan(plan))
     return plan
+
+
+def _is_built(group: Group, built: Collection[KernelSpec]) -> bool:
+    return bool(built) and all(task.action in built for task in lower(group, specialize=True))

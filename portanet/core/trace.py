@@ -7,9 +7,9 @@ check their dtypes and layouts, and *guards* check that the Python values which 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 from portanet.compiler import compile_graph, nodes
 from portanet.compiler.node_ops import InputOp
@@ -24,6 +24,7 @@ from portanet.core.values import Literal, Stored, Traced, Value, escaped
 from portanet.dtypes import DType
 from portanet.engines.device import Device
 from portanet.engines.faults import Fault
+from portanet.engines.specs import KernelSpec
 from portanet.errors import TraceError
 from portanet.layout import Shape
 
@@ -68,6 +69,14 @@ def describe(found: Tensor | None, seen: dict[int, int], number: int) -> Hashabl
     if first != number:
         return first
     return found._value.signature(), id(type(found)), found._origin and isinstance(found._origin.entry, Leaf)
+
+
+def without_sizes(description: Any) -> Hashable:
+    """A `describe` that keeps of each length only whether it is 0, 1 or more. Those three take different kernels."""
+    if not isinstance(description, tuple) or len(description[0]) < 4:  # absent, an alias or a literal
+        return cast(Hashable, description)
+    (dtype, shape, _, device), *others = description
+    return dtype, tuple([min(length, 2) for length in shape]), device, *others
 
 
 class Trace:
@@ -147,16 +156,20 @@ class Trace:
         self.effects += self._last_host_call
         return self.effects[-1]
 
-    def compile(self, outputs: Sequence[Value], donors: Mapping[int, int], *, specialize: bool) -> Program | None:
+    def compile(
+        self,
+        outputs: Sequence[Value],
+        donors: Mapping[int, int],
+        *,
+        specialize: bool,
+        built: Collection[KernelSpec] = (),
+    ) -> Program | None:
         """None if no tensor was involved. `donors` maps an output to the input whose buffer it may overwrite."""
         device = self.device or next((value.device for value in outputs), None)
         if device is None:
             return None
-        roots = [self.node(value) for value in outputs]
-        plan = compile_graph(
-            self.name, self.inputs, self.scalars, roots, self.effects, donors, specialize=specialize, device=device.info
-        )
-        return Program(plan, device)
+        graph = self.name, self.inputs, self.scalars, [self.node(value) for value in outputs], self.effects, donors
+        return Program(compile_graph(*graph, specialize=specialize, device=device.info, built=built), device)
 
     # State outside the trace
 

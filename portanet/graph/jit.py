@@ -3,9 +3,9 @@
 import inspect
 import warnings
 from collections import Counter
-from collections.abc import Callable, Hashable
-from functools import update_wrapper
-from typing import Any, ParamSpec, TypeVar, cast
+from collections.abc import Callable, Collection, Hashable
+from functools import partial, update_wrapper
+from typing import Any, ParamSpec, TypeAlias, TypeVar, cast
 from weakref import WeakValueDictionary
 
 from portanet import settings
@@ -14,13 +14,16 @@ from portanet.core.scope import scope
 from portanet.core.snapshot import snapshot
 from portanet.core.symbol import Symbol, holds_symbol
 from portanet.core.tensor import Tensor
+from portanet.engines.specs import KernelSpec
 from portanet.errors import DTypeError, PortanetWarning
 from portanet.graph.recording import Recording
 
 P = ParamSpec("P")
 R = TypeVar("R")
+_Entry: TypeAlias = tuple[tuple[Hashable, ...], Recording]  # with the key of its calls
 
-_MOST_RECORDINGS = 32
+_MOST_SPECIALIZED, _MOST_FOR_ANY_SIZE = 32, 256  # recordings
+_REPLAYS_BEFORE_SPECIALIZING = 256  # a count, since a choice by the clock would keep results from repeating
 _RECORDINGS_BEFORE_WARNING = 8
 _MODES = (
     "pn.no_grad",
@@ -36,11 +39,16 @@ def jit(fn: Callable[P, R]) -> Callable[P, R]:
 
     The result is `fn`'s, within rounding, and is differentiable. Tensors that `fn` reads or writes are found and
     followed, as are optimizers' hyperparameters. If a global, a closure's variable or an attribute that it read has
-    changed, it is traced again. docs/jit.md has the rules.
+    changed, it is traced again. So it is for a new size, but then with kernels that serve every size. docs/jit.md has
+    the rules.
     """
     if not callable(fn):
         raise DTypeError(f"jit: expected a function or a module, not {type(fn).__name__}")
-    recordings = _Recordings(fn)
+    return _compiled(fn, specializes=True)
+
+
+def _compiled(fn: Callable[P, R], *, specializes: bool) -> Callable[P, R]:
+    recordings = _Recordings(fn, specializes)
 
     def compiled(*args: P.args, **kwargs: P.kwargs) -> R:
         is_symbolic = Symbol.is_in_use and holds_symbol((*args, *kwargs.values()))
@@ -51,10 +59,14 @@ def jit(fn: Callable[P, R]) -> Callable[P, R]:
     return update_wrapper(compiled, fn, updated=())
 
 
+_for_any_size = partial(_compiled, specializes=False)
+
+
 class _Recordings:
-    def __init__(self, fn: Callable[..., Any]) -> None:
-        self._fn = fn
-        self._latest_first: list[tuple[tuple[Hashable, ...], Recording]] = []
+    def __init__(self, fn: Callable[..., Any], specializes: bool) -> None:
+        self._fn, self._specializes = fn, specializes
+        self._latest_first: list[_Entry] = []
+        self._has_overflowed = False  # whether there have been more sizes than are kept
         self._causes: Counter[str] = Counter()  # of each compilation after the first
         self._by_line = False  # whether to guard only the lines that ran: slow, so off until a guard fails
         self._dropped_models: WeakValueDictionary[int, object] = WeakValueDictionary()
@@ -65,23 +77,57 @@ class _Recordings:
         modes = scope.recording, str(current_choice()), scope.precision, scope.slots, scope.offload is None
         given = [snapshot(arg, tensors.append) for arg in (*args, *kwargs.values())]
         key = (*modes, *given, tuple(kwargs))
-        known = self._latest_first  # replaced, never changed, so that threads need no lock
-        for entry in known:
+        for entry in self._latest_first:  # replaced, never changed, so that threads need no lock
             if entry[0] == key and (found := entry[1].match(tensors)) is not None:
+                if not entry[1].is_specialized and entry[1].replays >= _REPLAYS_BEFORE_SPECIALIZING:
+                    self._latest_first = [other for other in self._latest_first if other is not entry]
+                    entry, found = self._record(key, args, kwargs, built=None)
                 break
         else:
-            names = self._argument_names(len(args), kwargs)
-            cause = self._what_changed(key, names, tensors) if known else None
-            self._by_line = self._by_line or any(each.has_outside_changed() for _, each in known)
-            known = self._latest_first = [each for each in known if not self._should_drop(each[1])]
-            recording, found = Recording.make(self._fn, args, kwargs, names, self._by_line)
-            entry = key, recording
-            self._alternates |= any(id(model) in self._dropped_models for model in recording.models())
-            if cause is not None:
-                self._note_recompilation(cause)
-        if not known or entry is not known[0]:
-            self._latest_first = [entry, *[other for other in known if other is not entry]][:_MOST_RECORDINGS]
-        return entry[1].replay(found, jit)
+            entry, found = self._record_new_kind(key, args, kwargs, tensors)
+        if not self._latest_first or entry is not self._latest_first[0]:
+            self._put_first(entry)
+        return entry[1].replay(found, jit if entry[1].is_specialized else _for_any_size)
+
+    def _record_new_kind(
+        self, key: tuple[Hashable, ...], args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Tensor]
+    ) -> tuple[_Entry, list[Any]]:
+        """Sizes that have changed may well change again, so the kernels that they reach take them as arguments."""
+        known = self._latest_first
+        resized = next((each for its_key, each in known if its_key == key and each.fits_other_sizes(tensors)), None)
+        is_costly = known and (resized is None or self._has_overflowed)
+        cause = self._what_changed(key, self._argument_names(len(args), kwargs), tensors) if is_costly else None
+        self._by_line = self._by_line or any(each.has_outside_changed() for _, each in known)
+        self._latest_first = [each for each in known if not self._should_drop(each[1])]
+        built = resized.specialized_kernels() if resized else None if self._specializes else ()
+        entry, found = self._record(key, args, kwargs, built)
+        self._alternates |= any(id(model) in self._dropped_models for model in entry[1].models())
+        if cause is not None:
+            self._note_recompilation(cause)
+        return entry, found
+
+    def _record(
+        self,
+        key: tuple[Hashable, ...],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        built: Collection[KernelSpec] | None,
+    ) -> tuple[_Entry, list[Any]]:
+        names = self._argument_names(len(args), kwargs)
+        recording, found = Recording.make(self._fn, args, kwargs, names, by_line=self._by_line, built=built)
+        return (key, recording), found
+
+    def _put_first(self, entry: _Entry) -> None:
+        """The recording that has gone unused the longest makes room, if there are too many of its sort."""
+        entries, is_specialized = (
+            [entry, *[each for each in self._latest_first if each is not entry]],
+            entry[1].is_specialized,
+        )
+        alike = [each for each in entries if each[1].is_specialized == is_specialized]
+        if len(alike) > (_MOST_SPECIALIZED if is_specialized else _MOST_FOR_ANY_SIZE):
+            entries.remove(alike[-1])
+            self._has_overflowed |= not is_specialized
+        self._latest_first = entries
 
     def _should_drop(self, recording: Recording) -> bool:
         if self._alternates or not recording.is_obsolete():
@@ -103,9 +149,9 @@ class _Recordings:
             warnings.warn(
                 f"jit has now compiled {name} {_RECORDINGS_BEFORE_WARNING} times, most often because "
                 f"{self._causes.most_common(1)[0][0]} changed; keep changing numbers in tensors, pass changing models "
-                "as arguments, and pad to a few fixed shapes",
+                f"as arguments, and keep to {_MOST_FOR_ANY_SIZE} shapes",
                 PortanetWarning,
-                stacklevel=4,
+                stacklevel=5,
             )
 
     def _argument_names(self, positional: int, kwargs: dict[str, Any]) -> list[str]:

@@ -1,6 +1,6 @@
 """One trace of a function under jit: when it applies, and how to replay it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from itertools import count
 from types import FunctionType, MethodType, ModuleType
@@ -15,10 +15,11 @@ from portanet.core.scope import scope
 from portanet.core.snapshot import snapshot
 from portanet.core.tape import Leaf, Origin
 from portanet.core.tensor import Tensor
-from portanet.core.trace import Locator, Trace, describe
+from portanet.core.trace import Locator, Trace, describe, without_sizes
 from portanet.core.transfer import as_number
 from portanet.core.values import Stored, Value
 from portanet.engines.interrupts import CriticalSection
+from portanet.engines.specs import KernelSpec
 from portanet.errors import TraceError
 from portanet.graph.jit_tape import Compiler, SavedTape
 from portanet.graph.trees import map_leaves
@@ -42,9 +43,19 @@ class _Change(NamedTuple):
 class Recording:
     @classmethod
     def make(
-        cls, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], names: Sequence[str], by_line: bool
+        cls,
+        fn: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        names: Sequence[str],
+        *,
+        by_line: bool,
+        built: Collection[KernelSpec] | None,
     ) -> tuple[Self, list[Any]]:
-        """Trace and compile one call. Returns the recording, and what `match` would find for that call."""
+        """Trace and compile one call. Returns the recording, and what `match` would find for that call.
+
+        Given the specialized kernels that are `built` already, it specializes no others.
+        """
         trace = Trace(getattr(fn, "__name__", type(fn).__name__))
         positions = count()
 
@@ -81,12 +92,16 @@ class Recording:
                 )
         for guard in outside:
             trace.adopt(guard)
-        return cls(trace, result, outside), trace.release()
+        return cls(trace, result, outside, built), trace.release()
 
-    def __init__(self, trace: Trace, result: Any, outside: Sequence[Guard]) -> None:
+    def __init__(
+        self, trace: Trace, result: Any, outside: Sequence[Guard], built: Collection[KernelSpec] | None
+    ) -> None:
+        self.is_specialized, self.replays = built is None, 0
         self._outside = [guard for guard in outside if guard in trace.guards]
         self._owners = [guard for guard in self._outside if guard.is_large or _holds_memory(guard.read())]
         self._probes, self._guards = trace.probes, Guards(trace.guards.values())
+        self._shapes = [None if each is None else each.shape for each in trace.found]
         self._operands = trace.operands
         self._inputs = list(trace.shadows)
         made: dict[int, tuple[int, Tensor]] = {}
@@ -135,12 +150,29 @@ class Recording:
         self._tape = SavedTape(origins, sources)
         self._first_residual = len(outputs)
         self._has_writes = bool(self._cells) or any(each.handle < len(self._probes) for each in self._changes)
-        self._program = trace.compile([*outputs, *self._tape.residuals], donors, specialize=True)
+        outputs += self._tape.residuals
+        self._program = trace.compile(outputs, donors, specialize=self.is_specialized, built=built or ())
 
     def match(self, arguments: Sequence[Tensor]) -> list[Any] | None:
         """What the probes find for a call, or None if this recording does not apply to it."""
         found: list[Any] = []
         return None if self.mismatch(arguments, found) else found
+
+    def fits_other_sizes(self, arguments: Sequence[Tensor]) -> bool:
+        """Whether a call differs from this one's in the lengths of some axes, and in nothing else."""
+        found: list[Any] = []
+        seen: dict[int, int] = {}
+        is_resized = False
+        for number, probe in enumerate(self._probes):
+            found.append(probe.locate(arguments, found))
+            if without_sizes(describe(found[number], seen, number)) != without_sizes(probe.expected):
+                return False
+            is_resized |= found[number] is not None and found[number].shape != self._shapes[number]
+        return is_resized and self._guards.first_broken() is None
+
+    def specialized_kernels(self) -> set[KernelSpec]:
+        actions = [step.action for step in self._program.plan.steps] if self._program else []
+        return {action for action in actions if isinstance(action, KernelSpec) and action.specialize}
 
     def has_outside_changed(self) -> bool:
         return not all(guard.holds() for guard in self._outside)
@@ -165,6 +197,7 @@ class Recording:
 
     def replay(self, found: list[Any], compile_backward: Compiler) -> Any:
         """Run the recording. Ctrl-C cancels it before its first write, and after that is deferred until its last."""
+        self.replays += 1
         if not self._has_writes:
             return self._apply(self._run(found), found, compile_backward)
         writing = CriticalSection()
