@@ -34,7 +34,8 @@ from portanet.errors import PortanetError, PortanetWarning
 from portanet.files.saving import load, save
 from portanet.graph.custom import custom_vjp
 from portanet.graph.jit import jit
-from portanet.graph.transforms import grad, value_and_grad
+from portanet.graph.transforms import grad, hessian, jacobian, jvp, value_and_grad, vjp
+from portanet.graph.vmap import vmap
 from portanet.ops.arithmetic import (
     abs,
     add,
@@ -239,6 +240,7 @@ __all__ = [
     "graph",
     "greater",
     "greater_equal",
+    "hessian",
     "hookimpl",
     "hypot",
     "iinfo",
@@ -253,7 +255,9 @@ __all__ = [
     "isin",
     "isinf",
     "isnan",
+    "jacobian",
     "jit",
+    "jvp",
     "less",
     "less_equal",
     "linalg",
@@ -367,6 +371,8 @@ __all__ = [
     "value_and_grad",
     "var",
     "vecdot",
+    "vjp",
+    "vmap",
     "where",
     "zeros",
     "zeros_like",

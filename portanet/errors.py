@@ -1,6 +1,7 @@
 """Every error derives from `PortanetError` and from the built-in that a caller would catch."""
 
 __all__ = [
+    "AnomalyError",
     "ArgumentError",
     "DTypeError",
     "DownloadError",
@@ -17,6 +18,7 @@ __all__ = [
     "PortanetWarning",
     "ShapeError",
     "TraceError",
+    "TransformError",
 ]
 
 
@@ -62,6 +64,14 @@ class GradientError(PortanetError, RuntimeError):
 
 class TraceError(PortanetError, RuntimeError):
     """A function under `jit` did something that a replay could not repeat."""
+
+
+class TransformError(PortanetError, RuntimeError):
+    """A function under `vmap` or `scan` did something that cannot be done for all examples or steps at once."""
+
+
+class AnomalyError(PortanetError, FloatingPointError):
+    """Under `detect_anomaly`, an op made a NaN or an infinity."""
 
 
 class FileFormatError(PortanetError, ValueError):

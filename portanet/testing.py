@@ -13,7 +13,7 @@ from portanet.core.tensor import Tensor
 from portanet.core.values import share
 from portanet.dtypes import DTypeLike, as_dtype, float32, float64
 from portanet.errors import ArgumentError
-from portanet.graph.transforms import derivatives
+from portanet.graph.linearization import derivatives
 from portanet.graph.trees import leaves, map_leaves
 from portanet.nn.module import Module
 from portanet.nn.ternary import BitLinear

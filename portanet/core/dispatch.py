@@ -1,4 +1,4 @@
-"""Op dispatch: every op is launched (eager) or recorded (under jit) here, and added to the autodiff tape here.
+"""Op dispatch: every op and its derivative enter the stack of interpreters here, and under it the op is launched.
 
 An eager op is a small trace too. It is compiled once for each signature of its operands, so a decomposition runs fused.
 """
@@ -8,15 +8,15 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Hashable, Sequence
 from functools import update_wrapper
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, Self, cast
 
 from portanet.compiler.nodes import Node, arranged, copy
+from portanet.core.interpreter import Derivative, join_tape
 from portanet.core.program import Program
 from portanet.core.scope import scope
-from portanet.core.tape import Entry, Origin, Saved
 from portanet.core.tensor import Tensor
 from portanet.core.trace import Trace
-from portanet.core.values import Literal, Stored, Value, share
+from portanet.core.values import Batched, Literal, Stored, Value, escaped_vmap, share
 from portanet.dtypes import DType
 from portanet.errors import EngineError
 from portanet.layout import Layout
@@ -46,6 +46,8 @@ class Op:
         self._rules: list[tuple[Callable[..., Tensor], tuple[str, ...]] | None] | None = None
         self._operand_names: list[str] = []
         self._is_variadic = False
+        self.batch_rule: Callable[..., Any] | None = None
+        self.takes_shared_operands = False
 
     def derivatives(self, **rules: Callable[..., Tensor] | None) -> Op:
         """Give a VJP rule for each operand, by name and in order, or None for an operand that has no gradient.
@@ -63,22 +65,44 @@ class Op:
         self._is_variadic = True
         return self
 
+    def batching(self, rule: Callable[..., Tensor | Sequence[Tensor] | None]) -> Self:
+        """Give the rule for `vmap`. An op that has none, or whose rule returns None, has its body mapped instead.
+
+        `rule(*operands, **params)` gets and returns tensors that have the examples along a new first axis. If it names
+        `mapped`, it gets that flag for each operand, and an operand that all examples share comes as it is.
+        """
+        self.batch_rule, self.takes_shared_operands = rule, "mapped" in inspect.signature(rule).parameters
+        return self
+
+    def batched_as_it_is(self) -> Self:
+        """For an op that treats any leading axes alike."""
+        return self.batching(lambda *operands, **params: self._one_or_several(operands, params))
+
+    def batched_along_axis(self) -> Self:
+        """For an op that treats all axes alike but its `axis`."""
+        return self.batching(
+            lambda *operands, axis, **params: self._one_or_several(operands, {"axis": axis + 1, **params})
+        )
+
+    def _one_or_several(self, operands: Sequence[Tensor], params: dict[str, Hashable]) -> list[Tensor]:
+        return [self(*operands, **params)] if needs_gradient(operands) else self.apply(operands, params)
+
     def __call__(self, *operands: Tensor, **params: Hashable) -> Tensor:
         if scope.trace is not None:
             operands = tuple(map(scope.trace.live, operands))
         if not needs_gradient(operands):
-            return Tensor._of(self.evaluate([operand._value for operand in operands], params)[0])
+            return self.apply(operands, params)[0]
         if self._rules is None:
             with scope.set(slots=None):
                 return cast(Tensor, self._body(*operands, **params))
-        out = Tensor._of(self.evaluate([operand._value for operand in operands], params)[0])
+        (out,) = self.apply(operands, params)
         if out.dtype.is_float:
             self._join_tape(out, operands, params)
         return out
 
     def several(self, *operands: Tensor, **params: Hashable) -> list[Tensor]:
         """Call a body that returns several tensors. Nothing joins the tape."""
-        return list(map(Tensor._of, self.evaluate([operand._live()._value for operand in operands], params)))
+        return self._apply_untaped([operand._live() for operand in operands], params, 0)
 
     def update(self, targets: Sequence[Tensor], *operands: Tensor, **params: Hashable) -> None:
         """Call `body(*targets, *operands)` and make its results the targets' values, in place unless they are shared.
@@ -87,66 +111,81 @@ class Op:
         """
         targets = [target._live() for target in targets]
         # An operand that is also a target must not be overwritten: `share` counts it as another holder.
-        values = [target._value for target in targets] + [share(operand._live()._value) for operand in operands]
-        for target, value in zip(targets, self.evaluate(values, params, len(targets)), strict=True):
-            target._value = value
+        given = targets + [Tensor._of(share(operand._live()._value)) for operand in operands]
+        for target, result in zip(targets, self._apply_untaped(given, params, len(targets)), strict=True):
+            target._assign(result._value)
 
-    def evaluate(self, values: Sequence[Value], params: dict[str, Hashable], overwrite: int = 0) -> Sequence[Value]:
-        if not (journals := scope.journals):
-            return self._apply(values, params, overwrite)
-        numbers = [[journal.number(value) for value in values] for journal in journals]
-        with scope.set(journals=()):  # the ops in its body are part of it
-            results = self._apply(values, params, overwrite)
-        for journal, operands in zip(journals, numbers, strict=True):
-            journal.note(self, operands, params, results)
-        return results
+    def _apply_untaped(self, operands: Sequence[Tensor], params: dict[str, Hashable], overwrite: int) -> list[Tensor]:
+        if not scope.interpreters:
+            return self._launch(operands, params, overwrite)
+        with scope.set(recording=False):
+            return self.apply(operands, params, overwrite)
 
-    def _apply(self, values: Sequence[Value], params: dict[str, Hashable], overwrite: int) -> Sequence[Value]:
-        if scope.trace is not None:
-            self._check_devices(values)
-            return _as_replacements(scope.trace, self._record(scope.trace, values, params), values[:overwrite])
+    def apply(self, operands: Sequence[Tensor], params: dict[str, Hashable], overwrite: int = 0) -> list[Tensor]:
+        """Hand the op to the top interpreter. The results may take the buffers of the first `overwrite` operands."""
+        if stack := scope.interpreters:
+            with scope.set(interpreters=stack[:-1]):
+                return stack[-1].apply(self, operands, params, overwrite)
+        return self._launch(operands, params, overwrite)
+
+    def _launch(self, operands: Sequence[Tensor], params: dict[str, Hashable], overwrite: int) -> list[Tensor]:
+        values = [operand._value for operand in operands]
         key = (self, overwrite, *params.items(), *[value.signature() for value in values])
         program = _programs.get(key) or _programs.put(key, self._compile(values, params, overwrite))
         stored = [value for value in values if isinstance(value, Stored)]
-        return program.run(stored, [value.number for value in values if type(value) is Literal])
-
-    def _record(self, trace: Trace, values: Sequence[Value], params: dict[str, Hashable]) -> Sequence[Value]:
-        with scope.set(recording=False, slots=None):
-            results = self._body(*map(Tensor._of, values), **params)
-        return [result._live()._value for result in ([results] if isinstance(results, Tensor) else results)]
+        numbers = [value.number for value in values if type(value) is Literal]
+        return list(map(Tensor._of, program.run(stored, numbers)))
 
     def _compile(self, values: Sequence[Value], params: dict[str, Hashable], overwrite: int) -> Program:
-        self._check_devices(values)
+        self._check_operands(values)
         trace = Trace(self.name)
-        with scope.set(trace=trace, layer=""):
-            given = [trace.placeholder(value) for value in values]
-            outputs = _as_replacements(trace, self._record(trace, given, params), given[:overwrite])
+        with scope.tracing(trace), scope.set(layer=""):
+            outputs = self.trace_into(trace, [trace.placeholder(value) for value in values], params, overwrite)
         assert not trace.probes, f"{self.name} must take every tensor as an operand"
         program = trace.compile(outputs, {at: at for at in range(overwrite)}, specialize=False)
         assert program is not None
         return program
 
-    def _check_devices(self, values: Sequence[Value]) -> None:
+    def trace_into(
+        self, trace: Trace, values: Sequence[Value], params: dict[str, Hashable], overwrite: int
+    ) -> Sequence[Value]:
+        self._check_operands(values)
+        return _as_replacements(trace, self._record(trace, values, params), values[:overwrite])
+
+    def _record(self, trace: Trace, values: Sequence[Value], params: dict[str, Hashable]) -> Sequence[Value]:
+        with scope.set(recording=False, slots=None, interpreters=(trace,)):
+            return [result._value for result in self.decompose(list(map(Tensor._of, values)), params)]
+
+    def decompose(self, operands: Sequence[Tensor], params: dict[str, Hashable]) -> list[Tensor]:
+        """Run the body, op by op."""
+        results = self._body(*operands, **params)
+        return [result._live() for result in ([results] if isinstance(results, Tensor) else results)]
+
+    def _check_operands(self, values: Sequence[Value]) -> None:
         for value in values:
+            if type(value) is Batched:
+                raise escaped_vmap()
             if value.device is not values[0].device:
                 raise mixed_devices(self.name, values[0], value)
 
     def _join_tape(self, out: Tensor, operands: Sequence[Tensor], params: dict[str, Hashable]) -> None:
         assert self._rules is not None
-        given = self._rules * len(operands) if self._is_variadic else self._rules
-        rules = [rule if operand._origin else None for rule, operand in zip(given, operands, strict=True)]
-        if not any(rules):
+        rules = self._rules * len(operands) if self._is_variadic else self._rules
+        asked = {
+            name
+            for rule, operand in zip(rules, operands, strict=True)
+            if rule and operand._is_taped()
+            for name in rule[1]
+        }
+        if not asked:
             return
-        asked = {name for rule in filter(None, rules) for name in rule[1]}
-        kept = {
-            name: Saved(share(operand._value), operand._origin)
-            for name, operand in zip(self._operand_names, operands, strict=False)
-            if name in asked
+        kept: dict[str, Tensor | int] = {
+            name: operand for name, operand in zip(self._operand_names, operands, strict=False) if name in asked
         }
         if "out" in asked:
-            kept["out"] = Saved(share(out._value), 0)
+            kept["out"] = 0
         names = list(kept)
-        likes = [Like(operand.dtype, operand._value.layout) for operand in operands]
+        likes = [Like(operand._value.dtype, operand._value.layout) for operand in operands]
 
         def pullback(cotangents: dict[int, Tensor], saved: list[Tensor], wanted: list[bool]) -> list[Tensor | None]:
             offered: dict[str, Any] = {"grad": cotangents[0], **params, **dict(zip(names, saved, strict=True))}
@@ -156,8 +195,8 @@ class Op:
                 results.append(rule[0](*[offered[name] for name in rule[1]]) if rule and is_wanted else None)
             return results
 
-        parents = [operand._origin if rule else None for rule, operand in zip(rules, operands, strict=True)]
-        out._origin = Origin(Entry(pullback, parents, list(kept.values())))
+        sources = [operand if rule else None for rule, operand in zip(rules, operands, strict=True)]
+        join_tape(Derivative([out], sources, pullback, list(kept.values())))
 
 
 class Primitive(Op):
@@ -182,12 +221,18 @@ class View(Op):
     def __init__(self, body: Callable[..., Layout | None]) -> None:
         super().__init__(body)
 
-    def _apply(self, values: Sequence[Value], params: dict[str, Hashable], overwrite: int) -> Sequence[Value]:
-        (value,) = values
+    def _launch(self, operands: Sequence[Tensor], params: dict[str, Hashable], overwrite: int) -> list[Tensor]:
+        value = operands[0]._value
+        if type(value) is Batched:
+            raise escaped_vmap()
         if (layout := self._body(value.layout, **params)) is None:
-            (value,) = _row_major._apply(values, {}, 0)
-            layout = self._body(value.layout, **params)
-        return [value.view(layout)]
+            return self._launch(_row_major._launch(operands, {}, 0), params, 0)
+        return [Tensor._of(value.view(layout))]
+
+    def _record(self, trace: Trace, values: Sequence[Value], params: dict[str, Hashable]) -> Sequence[Value]:
+        if (layout := self._body(values[0].layout, **params)) is None:
+            return self._record(trace, _row_major._record(trace, values, {}), params)
+        return [values[0].view(layout)]
 
 
 _row_major = Primitive(copy)
@@ -206,7 +251,7 @@ def needs_gradient(operands: Sequence[Tensor]) -> bool:
     """Whether an op on these live tensors joins the tape."""
     if scope.recording:
         for operand in operands:
-            if operand._origin is not None:
+            if operand._origin is not None or (type(operand._value) is Batched and operand._is_taped()):
                 return True
     return False
 

@@ -73,7 +73,7 @@ class OutsideReads:
         def was_read(key: Hashable) -> bool:
             return lines is None or any(_CERTAIN in each or not each.isdisjoint(lines) for each in self._readers[key])
 
-        with scope.set(trace=None):
+        with scope.tracing(None):
             return result, [guard for key, guard in self._guards.items() if was_read(key) and guard.holds()]
 
     def add(self, value: Any, label: str) -> None:
@@ -101,7 +101,7 @@ class OutsideReads:
     # Exploring values. Each method returns the values that it leads to.
 
     def _explore_pending(self) -> None:
-        with scope.set(trace=None):
+        with scope.tracing(None):
             while self._pending:
                 value, label = self._pending.popleft()
                 if type(value) not in _ATOMS and id(value) not in self._explored:

@@ -5,11 +5,10 @@ from typing import Any
 
 from portanet.core.autodiff import pull_back
 from portanet.core.dispatch import Op, needs_gradient
+from portanet.core.interpreter import Derivative, join_tape, tracked
 from portanet.core.scope import scope
-from portanet.core.tape import Entry, Origin, Saved, identity_entry
 from portanet.core.tensor import Tensor
 from portanet.core.transfer import literal
-from portanet.core.values import share
 
 
 class Fused:
@@ -62,22 +61,18 @@ class Fused:
             found = iter(self._backward.several(*grads, *saved, wanted=tuple(wanted), **params))
             return [next(found) if is_wanted else None for is_wanted in wanted]
 
-        kept = [Saved(share(each._value), each._origin) for each in (*given, *residuals)]
-        entry = Entry(pullback, [each._origin for each in given], kept)
-        for at, result in enumerate(results):
-            result._origin = Origin(entry, at)
+        join_tape(Derivative(results, given, pullback, [*given, *residuals]))
         return made
 
     def _differentiably(
         self, cotangents: dict[int, Tensor], operands: list[Tensor], wanted: list[bool], params: dict[str, Any]
     ) -> list[Tensor | None]:
-        # An identity entry for each operand stops the backward pass there, even if one operand came from another.
-        ends = [operand._origin and Origin(identity_entry(operand._origin)) for operand in operands]
-        given = [Tensor._of(share(operand._value), end) for operand, end in zip(operands, ends, strict=True)]
+        # An entry of its own for each operand stops the backward pass there, even if one operand came from another.
+        given = [tracked(each) if is_wanted else each for each, is_wanted in zip(operands, wanted, strict=True)]
+        ends = [each._origin if is_wanted else None for each, is_wanted in zip(given, wanted, strict=True)]
         again = self._on_tape(*given, **params)
         seeds = [(origin, cotangent) for at, cotangent in cotangents.items() if (origin := again[at]._origin)]
-        targets = [end for end, is_wanted in zip(ends, wanted, strict=True) if end and is_wanted]
-        found = pull_back(seeds, targets)
+        found = pull_back(seeds, [end for end in ends if end])
         return [end and found.get(end) for end in ends]
 
 

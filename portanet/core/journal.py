@@ -9,7 +9,9 @@ from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 from weakref import WeakKeyDictionary
 
+from portanet.core.interpreter import Interpreter
 from portanet.core.scope import scope
+from portanet.core.tensor import Tensor
 from portanet.core.values import Stored, Traced, Value, share
 from portanet.engines.pool import Storage
 
@@ -25,7 +27,7 @@ class _OpCall(NamedTuple):
     layer: str
 
 
-class Journal:
+class Journal(Interpreter):
     """Numbers each value that the ops read or make. It keeps only the inputs alive, not the intermediates."""
 
     def __init__(self) -> None:
@@ -43,8 +45,11 @@ class Journal:
             return self._count - 1
         return numbers[key]
 
-    def note(self, op: Op, operands: Sequence[int], params: dict[str, Hashable], results: Sequence[Value]) -> None:
-        self._calls.append(_OpCall(op, operands, params, [self._renumber(each) for each in results], scope.layer))
+    def apply(self, op: Op, operands: Sequence[Tensor], params: dict[str, Hashable], overwrite: int) -> list[Tensor]:
+        given = [self.number(each._value) for each in operands]
+        results = op.apply(operands, params, overwrite)
+        self._calls.append(_OpCall(op, given, params, [self._renumber(each._value) for each in results], scope.layer))
+        return results
 
     def recipe(self, wanted: Sequence[int]) -> tuple[Recipe, list[Value]]:
         """The calls that recompute the values with these numbers, and the inputs that they need."""
@@ -79,8 +84,9 @@ class Recipe(NamedTuple):
         with scope.set(layer=scope.layer):
             for call, finished in self.steps:
                 scope.layer = call.layer
-                results = call.op.evaluate([values[number] for number in call.operands], call.params)
-                values.update(zip(call.results, results, strict=True))
+                results = call.op.apply([Tensor._of(values[number]) for number in call.operands], call.params)
+                values.update(zip(call.results, [each._value for each in results], strict=True))
+                del results
                 for number in finished:
                     del values[number]
         return [values[number] for number in self.wanted]

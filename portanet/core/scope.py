@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from portanet.core.journal import Journal
+    from portanet.core.interpreter import Interpreter
     from portanet.core.offload import Offload
     from portanet.core.precision import Precision
     from portanet.core.trace import Trace
@@ -15,8 +15,10 @@ if TYPE_CHECKING:
 
 
 class Scope(threading.local):
+    interpreters: tuple[Interpreter, ...] = ()
+    """What each op passes through, from the last to the first."""
     trace: Trace | None = None
-    """Where ops are recorded instead of launched."""
+    """The first interpreter, if it is one that records ops instead of launching them."""
     recording: bool = True
     """Whether ops join the tape."""
     device: Device | None = None
@@ -29,17 +31,21 @@ class Scope(threading.local):
     """False inside `skip_init`."""
     repeating: str = ""
     """The name of a `custom_vjp` whose forward is being rerun, and so may not draw random numbers."""
+    is_transposing: bool = False
+    """Whether the backward pass that is running is for `jvp`, which then differentiates it."""
     layer: str = ""
     """The running module's name, for the profiler."""
     phase: int = 0
     """How many backward passes are running, one inside another."""
     offload: Offload | None = None
     """The block of `offload_activations` that takes what the tape saves."""
-    journals: tuple[Journal, ...] = ()
-    """One for each `checkpoint` that is running."""
 
     def set(self, **modes: Any) -> AbstractContextManager[None]:
         return _Setting(modes)
+
+    def tracing(self, trace: Trace | None) -> AbstractContextManager[None]:
+        """Send ops straight to `trace`, or with None launch them."""
+        return self.set(trace=trace, interpreters=() if trace is None else (trace,))
 
 
 class _Setting:

@@ -14,7 +14,7 @@ from portanet import ops  # the one upward import: operators are ops
 from portanet.core import dlpack
 from portanet.core.scope import scope
 from portanet.core.tape import Leaf, Origin, collects_gradient
-from portanet.core.values import Traced, Value, share
+from portanet.core.values import Batched, Traced, Value, share
 from portanet.dtypes import DType, DTypeLike, bfloat16
 from portanet.engines.device import Device
 from portanet.errors import ArgumentError, DTypeError, ExportError, GradientError, ShapeError
@@ -73,6 +73,27 @@ class Tensor:
         """A handle of this one's class on another value."""
         return self._of(value)
 
+    def _alias(self) -> Self:
+        """Another handle on this value and origin, which later writes to this tensor do not reach."""
+        alias = self._clone_with(share(self._value))
+        alias._origin = self._origin
+        return alias
+
+    def _detached(self) -> Tensor:
+        value = self._value
+        if type(value) is Batched:
+            return Tensor._of(Batched(value.level, value.inner._detached(), value.is_mapped))
+        return Tensor._of(share(value))
+
+    def _is_taped(self) -> bool:
+        """Whether it has an origin, inside a `vmap` or outside."""
+        return self._origin is not None or (type(self._value) is Batched and self._value.inner._is_taped())
+
+    def _assign(self, value: Value) -> None:
+        if type(value) is Batched:
+            value.level.note_write(self)
+        self._value = value
+
     def _live(self) -> Tensor:
         """The tensor that holds this one's current state: itself, or under jit its shadow (see `core.trace`)."""
         return self if scope.trace is None else scope.trace.live(self)
@@ -112,8 +133,9 @@ class Tensor:
 
     def __repr__(self) -> str:
         name = type(self).__name__
-        if scope.trace is not None or isinstance(self._value, Traced):
-            return f"{name}(<traced>, shape={self.shape}, dtype={self.dtype})"
+        if scope.trace is not None or isinstance(self._value, Traced | Batched):
+            state = "batched" if isinstance(self._value, Batched) else "traced"
+            return f"{name}(<{state}>, shape={self.shape}, dtype={self.dtype})"
         values = np.array2string(self.numpy(), separator=", ", prefix=f"{name}(")
         shape = f", shape={self.shape}" if self.size == 0 or "..." in values else ""
         grad = ", requires_grad=True" if self.requires_grad else ""
@@ -126,7 +148,7 @@ class Tensor:
 
     @property
     def requires_grad(self) -> bool:
-        return self._live()._origin is not None
+        return self._live()._is_taped()
 
     @requires_grad.setter
     def requires_grad(self, wanted: bool) -> None:

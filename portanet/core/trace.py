@@ -9,13 +9,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias, cast
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 from portanet.compiler import compile_graph, nodes
 from portanet.compiler.node_ops import InputOp
 from portanet.compiler.nodes import Node
 from portanet.core.free_variables import OutsideReads
 from portanet.core.guards import Guard
+from portanet.core.interpreter import Interpreter
 from portanet.core.program import Program
 from portanet.core.scope import scope
 from portanet.core.tape import Leaf, Origin
@@ -27,6 +28,9 @@ from portanet.engines.faults import Fault
 from portanet.engines.specs import KernelSpec
 from portanet.errors import TraceError
 from portanet.layout import Shape
+
+if TYPE_CHECKING:
+    from portanet.core.dispatch import Op
 
 # Finds an object in a later call, from that call's tensor arguments and what earlier probes found.
 Locator: TypeAlias = Callable[[Sequence[Tensor], Sequence[Any]], Any]
@@ -79,7 +83,7 @@ def without_sizes(description: Any) -> Hashable:
     return dtype, tuple([min(length, 2) for length in shape]), device, *others
 
 
-class Trace:
+class Trace(Interpreter):
     def __init__(self, name: str) -> None:
         self.name = name
         self.device: Device | None = None
@@ -103,6 +107,9 @@ class Trace:
         self._last_host_call: tuple[Node, ...] = ()
 
     # The graph
+
+    def apply(self, op: Op, operands: Sequence[Tensor], params: dict[str, Hashable], overwrite: int) -> list[Tensor]:
+        return list(map(Tensor._of, op.trace_into(self, [each._value for each in operands], params, overwrite)))
 
     def node(self, value: Value) -> Node:
         if isinstance(value, Literal):

@@ -6,15 +6,15 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from portanet.compiler import nodes
+from portanet.core.interpreter import Sample
 from portanet.core.program import dense_copy
 from portanet.core.scope import scope
 from portanet.core.tensor import Tensor
 from portanet.core.trace import forbid
-from portanet.core.values import Literal, Stored, Traced, escaped, share
-from portanet.dtypes import DType, as_dtype, float32, int64
+from portanet.core.values import Batched, Literal, Stored, Traced, escaped, share
+from portanet.dtypes import DType, as_dtype, float32
 from portanet.engines.device import Device
-from portanet.errors import GradientError
+from portanet.errors import GradientError, TransformError
 from portanet.layout import Shape, contiguous
 
 
@@ -33,6 +33,13 @@ def download(tensor: Tensor) -> NDArray[Any]:
         "return the tensor and read it outside, or choose between values with pn.where",
     )
     value = share(tensor._live()._value)
+    while isinstance(value, Batched):
+        if value.is_mapped:
+            raise TransformError(
+                "vmap: reading a tensor's value (item, numpy, `if x > 0`, to_device) cannot be batched, since it "
+                "differs between examples; return the tensor and read it outside, or choose with pn.where"
+            )
+        value = share(value.inner._value)
     if isinstance(value, Traced):
         raise escaped()
     if isinstance(value, Literal):
@@ -40,6 +47,16 @@ def download(tensor: Tensor) -> NDArray[Any]:
     if not value.layout.is_contiguous:
         value = dense_copy(value)
     return value.device.download(value.storage, value.dtype, value.layout)
+
+
+def needs_values(name: str, x: Tensor, remedy: str) -> None:
+    """Raise unless the values of `x` can be read, for an op whose result's shape depends on them."""
+    action, value = f"{name}, whose result's shape depends on values,", x._value
+    forbid(action, remedy)
+    while isinstance(value, Batched):
+        if value.is_mapped:
+            raise TransformError(f"vmap: {action} cannot be batched; {remedy}")
+        value = value.inner._value
 
 
 def as_number(value: Any, dtype: DType) -> np.generic:
@@ -57,18 +74,19 @@ def literal(value: Any, dtype: DType, device: Device, shape: Shape = ()) -> Tens
     return Tensor._of(Literal(as_number(value, dtype), dtype, contiguous(()).broadcast(shape), device))
 
 
-def step_number(step: int, device: Device) -> Tensor:
-    """An iteration's step as an `int64` operand. Unlike a literal, it is not compiled into kernels under jit."""
-    if scope.trace is None:
-        return literal(step, int64, device)
-    return Tensor._of(scope.trace.value(nodes.iteration(step), device))
-
-
 def runtime_scalar(read: Callable[[], float], dtype: DType, device: Device) -> Tensor:
     """The number `read()` as an operand. Under jit, each replay reads it again, and nothing is compiled again."""
     if scope.trace is None:
         return literal(read(), dtype, device)
     return Tensor._of(scope.trace.operand(read, dtype, device))
+
+
+def draw(sample: Sample) -> Tensor:
+    """The next random numbers. Each replay under jit, each example under vmap and each step of a scan gets its own."""
+    if stack := scope.interpreters:
+        with scope.set(interpreters=stack[:-1]):
+            return stack[-1].draw(sample, draw)
+    return host_call(*sample)
 
 
 def host_call(
@@ -99,6 +117,8 @@ def host_call(
             f"{scope.repeating}: a second derivative runs forward again, which would draw other random numbers; "
             "draw them outside, and pass them as an input"
         )
+    if any(isinstance(operand._value, Batched) for operand in operands):
+        raise TransformError("vmap: an exchange between processes cannot be batched; make it outside the function")
     device.require(dtype)
     trace = scope.trace
     if trace is None:

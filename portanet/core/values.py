@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 import numpy as np
 
@@ -11,11 +11,12 @@ from portanet.compiler import nodes
 from portanet.dtypes import DType
 from portanet.engines.device import Device
 from portanet.engines.pool import Storage
-from portanet.errors import TraceError
+from portanet.errors import TraceError, TransformError
 from portanet.layout import Layout
 
 if TYPE_CHECKING:
     from portanet.core.offload import OffloadedValue
+    from portanet.core.tensor import Tensor
     from portanet.core.trace import Trace
 
 
@@ -86,12 +87,55 @@ class Traced:
         raise escaped()
 
 
-Value: TypeAlias = Stored | Literal | Traced
+class Batched:
+    """One example under `vmap`. If it `is_mapped`, `inner` holds all the examples along its first axis.
+
+    Otherwise they are all `inner` itself. A tensor with such a value has two origins: its own on the tape inside this
+    `level` of `vmap`, and that of `inner` on the tape outside.
+    """
+
+    __slots__ = ("device", "dtype", "inner", "is_mapped", "layout", "level")
+
+    def __init__(self, level: Level, inner: Tensor, is_mapped: bool) -> None:
+        whole = inner._value.layout
+        self.level = level
+        self.inner = inner
+        self.is_mapped = is_mapped
+        self.dtype: DType = inner._value.dtype
+        self.layout: Layout = Layout(whole.shape[1:], whole.strides[1:], whole.offset) if is_mapped else whole
+        self.device: Device = inner._value.device
+
+    def view(self, layout: Layout) -> Batched:
+        assert layout == self.layout, "a view of an example is an op"
+        return self
+
+    def signature(self) -> Hashable:
+        raise escaped_vmap()
+
+
+class Level(Protocol):
+    def note_write(self, target: Tensor) -> None:
+        """`target` is about to be given a value of this level."""
+
+
+Value: TypeAlias = Stored | Literal | Traced | Batched
 
 
 def share(value: Value | OffloadedValue) -> Value:
     """A new reference to the same data, which copy-on-write counts as one more holder."""
     return value.view(value.layout)
+
+
+def unbatched(value: Value) -> Stored | Literal | Traced:
+    """What holds the elements of all the examples."""
+    return unbatched(value.inner._value) if isinstance(value, Batched) else value
+
+
+def escaped_vmap() -> TransformError:
+    return TransformError(
+        "this tensor was made inside a function under vmap and kept outside it, where it is no one example's; "
+        "return it from the function (in a tuple, list or dict)"
+    )
 
 
 def escaped() -> TraceError:

@@ -1,7 +1,7 @@
 """Activation checkpointing (rematerialization): saves memory by recomputing activations in the backward pass."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, TypeAlias, TypeVar, cast
 
 from portanet.core.journal import Journal
 from portanet.core.scope import scope
@@ -10,12 +10,14 @@ from portanet.core.tape import Entry, Leaf, Origin, Saved, ancestry, identity_en
 from portanet.core.tape_template import TapeTemplate
 from portanet.core.tensor import Tensor
 from portanet.core.transfer import literal
-from portanet.core.values import Value
+from portanet.core.values import Batched, Level, Value, unbatched
 from portanet.dtypes import bool_
 from portanet.errors import DTypeError
+from portanet.graph.batching import Batching
 from portanet.graph.trees import leaves
 
 R = TypeVar("R")
+_Levels: TypeAlias = tuple[tuple[Level, bool], ...]  # those around a value, outermost vmap first
 
 
 def checkpoint(fn: Callable[..., R], *args: Any, **kwargs: Any) -> R:
@@ -32,14 +34,21 @@ def checkpoint(fn: Callable[..., R], *args: Any, **kwargs: Any) -> R:
         return cast(R, Symbol(checkpoint, (fn, *args), kwargs))
     if not scope.recording:
         return fn(*args, **kwargs)
-    journal, start = Journal(), identity_entry(None).serial
-    with scope.set(journals=(*scope.journals, journal), offload=None):
+    journal, start, stack = Journal(), identity_entry(None).serial, scope.interpreters
+    levels = [each for each in stack if isinstance(each, Batching)]
+    # Under every vmap, so that it notes the ops that are really run.
+    with scope.set(interpreters=(*stack[: len(stack) - len(levels)], journal, *levels), offload=None):
         result = fn(*args, **kwargs)
 
     def is_inside(origin: Origin | None) -> bool:
         return origin is not None and origin.entry.serial > start and not isinstance(origin.entry, Leaf)
 
-    made = {id(each): each._live() for each in leaves(Tensor, result) if is_inside(each._live()._origin)}
+    # Each level of vmap has a tape. The outermost that `fn` added to is replaced: it keeps the others' values too.
+    handles, made = [each._live() for each in leaves(Tensor, result)], dict[int, Tensor]()
+    for level in reversed(levels):
+        made = {id(each): each for each in handles if level.owns(each) and is_inside(each._origin)} or made
+        handles = [level.split(each)[0] for each in handles]
+    made = {id(each): each for each in handles if is_inside(each._origin)} or made
     if not made:
         return result
     roots = [each._origin for each in made.values() if each._origin]
@@ -56,16 +65,30 @@ def _recomputing_entry(
     journal: Journal, roots: Sequence[Origin], entries: Sequence[Entry], sources: Sequence[Origin], placeholder: Value
 ) -> Entry:
     """One tape entry in place of `entries`. Its pullback recomputes their saved values, then runs their pullbacks."""
-    slots: dict[int, int] = {}
-    template = TapeTemplate(roots, entries, sources, lambda value: slots.setdefault(journal.number(value), len(slots)))
-    recipe, given = journal.recipe(list(slots))
+    slots: dict[tuple[int, _Levels], int] = {}
+
+    def slot(value: Value) -> int:
+        return slots.setdefault((journal.number(unbatched(value)), _levels_of(value)), len(slots))
+
+    template = TapeTemplate(roots, entries, sources, slot)
+    recipe, given = journal.recipe([number for number, _ in slots])
     count = len(given)
 
     def pullback(cotangents: dict[int, Tensor], saved: list[Tensor], wanted: list[bool]) -> list[Tensor | None]:
-        values = recipe.make([each._value for each in saved[:count]])
+        values = list(map(_batched, recipe.make([each._value for each in saved[:count]]), [each for _, each in slots]))
         return template.backward(values, [each._origin for each in saved[count:]], cotangents, wanted)
 
     # The sources are saved too, so that they are still right if this entry becomes part of another template.
     return Entry(
         pullback, sources, [*(Saved(each, None) for each in given), *(Saved(placeholder, each) for each in sources)]
     )
+
+
+def _levels_of(value: Value) -> _Levels:
+    return (*_levels_of(value.inner._value), (value.level, value.is_mapped)) if isinstance(value, Batched) else ()
+
+
+def _batched(value: Value, levels: _Levels) -> Value:
+    for level, is_mapped in levels:
+        value = Batched(level, Tensor._of(value), is_mapped)
+    return value

@@ -9,14 +9,12 @@ import numpy as np
 
 from portanet.core.autodiff import pull_back
 from portanet.core.dispatch import needs_gradient
+from portanet.core.interpreter import Derivative, join_tape, tracked
 from portanet.core.precision import Precision
 from portanet.core.scope import scope
-from portanet.core.tape import Entry, Origin, Saved
 from portanet.core.tensor import Tensor
 from portanet.core.transfer import literal
-from portanet.core.values import share
 from portanet.errors import DTypeError, GradientError
-from portanet.graph.transforms import tracked
 from portanet.graph.trees import leaves, map_leaves, other_leaves
 from portanet.ops.gradients import check_matches, materialized
 from portanet.ops.operation import operation
@@ -42,9 +40,9 @@ def custom_vjp(
     def call(*inputs: Any, **named: Any) -> Tensor:
         if named:
             raise DTypeError(f"{name}: pass {', '.join(named)} by position, since backward answers by position")
-        tensors = {at: each._live() for at, each in enumerate(inputs) if isinstance(each, Tensor)}
+        tensors = {at: each._live()._alias() for at, each in enumerate(inputs) if isinstance(each, Tensor)}
         detached = {at: each.detach() for at, each in tensors.items()}
-        first_values = {id(each): (each._value, tensors[at]._origin) for at, each in detached.items()}
+        first_values = {id(each): (each._value, tensors[at]) for at, each in detached.items()}
         template = [_Hole() if at in tensors else each for at, each in enumerate(inputs)]
         output, saved = _checked(name, forward(*_filled(template, list(detached.values()))))
         kept = [each._live() for each in leaves(Tensor, saved)]
@@ -58,17 +56,17 @@ def custom_vjp(
             return result
 
         # A saved intermediate counts as one more output, so that a second derivative can flow back through it.
-        entries = []
+        entries: list[Tensor | int] = []
         for number, each in enumerate(kept, 1):
-            value, origin = first_values.get(id(each), (None, None))
-            as_output = 0 if each is output else number if each.dtype.is_float else None
-            entries.append(Saved(share(each._value), origin if each._value is value else as_output))
-        if any(isinstance(origin, int) and origin for _, origin in entries):
-            entries += [Saved(share(each._value), each._origin) for each in tensors.values()]
+            value, source = first_values.get(id(each), (None, each))
+            as_output = 0 if each is output else number if each.dtype.is_float else each
+            entries.append(source if each._value is value else as_output)
+        if any(isinstance(each, int) and each for each in entries):
+            entries += tensors.values()
         likes = {at: literal(0, each.dtype, each.device, each.shape) for at, each in tensors.items()}
         saved_template = map_leaves(Tensor, lambda _: _Hole(), saved)
         rule = _Rule(name, forward, backward, template, saved_template, len(kept), likes, scope.slots)
-        result._origin = Origin(Entry(rule, [each._origin for each in tensors.values()], entries))
+        join_tape(Derivative([result, *map(Tensor.detach, kept)], list(tensors.values()), rule, entries))
         return result
 
     return operation()(update_wrapper(call, forward, updated=()))
@@ -114,12 +112,17 @@ class _Rule:
             if gradient is not None:
                 gradient = cast(gradient, like.dtype) if isinstance(gradient, Tensor) else gradient
                 check_matches(f"{self.name}: backward, for input {at}", gradient, like)
+                if scope.is_transposing and cotangent.requires_grad and not gradient.requires_grad:
+                    raise GradientError(
+                        f"jvp: the backward of {self.name} cannot be transposed, since its gradient for input {at} is "
+                        "not computed from the cotangent by differentiable ops; for a zero gradient, return None"
+                    )
             results.append(gradient)
         return results
 
     def _differentiate_forward(self, cotangents: dict[int, Tensor], inputs: list[Tensor]) -> list[Tensor | None]:
         """Run `forward` again, this time on the tape, to differentiate what it saved."""
-        inputs = [tracked(self.name, each) if each.dtype.is_float else each for each in inputs]
+        inputs = [tracked(each) if each.dtype.is_float else each for each in inputs]
         origins = [each._origin for each in inputs]
         with scope.set(slots=self.slots, recording=True, repeating=self.name):
             kept = leaves(Tensor, self.forward(*_filled(self.inputs, inputs))[1])

@@ -73,7 +73,7 @@ class Recording:
             return map_leaves(Tensor, shadow, argument)
 
         given = [shadowed(each, name) for each, name in zip((*args, *kwargs.values()), names, strict=True)]
-        with scope.set(trace=None), scope.set(trace=trace):  # twice, since Ctrl-C can skip one block's exit
+        with scope.tracing(None), scope.tracing(trace):  # twice, since Ctrl-C can skip one block's exit
             before = [snapshot(each) for each in given]
             named = dict(zip(kwargs, given[len(args) :], strict=True))
             result, outside = trace.outside.run(fn, given[: len(args)], named, by_line=by_line)

@@ -11,7 +11,7 @@ from portanet.core.symbol import Symbol
 from portanet.core.tensor import Tensor
 from portanet.errors import ArgumentError, DTypeError
 from portanet.graph.jit import jit
-from portanet.graph.transforms import derivatives, tracked
+from portanet.graph.linearization import derivatives, variable
 from portanet.graph.trees import leaves, map_leaves
 from portanet.lru import LruCache
 from portanet.ops.creation import asarray
@@ -85,7 +85,7 @@ class _Evaluation:
         def keep(node: Symbol, value: Any) -> None:
             if id(node) in self._differentiated and not isinstance(value, Tensor):
                 raise DTypeError(f"gradient: {node} gives several tensors; take one of them, as node[0]")
-            values[id(node)] = tracked(f"gradient, for {node}", value) if id(node) in self._differentiated else value
+            values[id(node)] = variable(f"gradient, for {node}", value) if id(node) in self._differentiated else value
 
         for node, value in zip(self._fed, feeds, strict=True):
             keep(node, value)

@@ -20,7 +20,7 @@ from portanet.engines.device import Device
 from portanet.engines.opencl.common.dialect import storage_type
 from portanet.engines.opencl.engine import OpenCLEngine
 from portanet.engines.opencl.runtime.user_kernels import BufferArgument, Function, KernelParameter, UserKernelSpec
-from portanet.errors import DTypeError, EngineError, GradientError, ShapeError
+from portanet.errors import DTypeError, EngineError, GradientError, ShapeError, TransformError
 from portanet.graph.custom import custom_vjp
 from portanet.graph.transforms import grad
 from portanet.layout import Shape, contiguous
@@ -182,6 +182,11 @@ def _run(anywhere: Node, *inputs: Node, spec: UserKernelSpec, results: tuple[_Re
     """`anywhere` only tells the device, for a kernel that takes no tensor."""
     dense = [node if node.layout.is_contiguous else nodes.copy(node) for node in inputs]
     return nodes.kernel(lambda *_: spec, dense, [(dtype, contiguous(shape)) for dtype, shape in results])
+
+
+@_run.batching
+def _refuse_examples(*operands: Tensor, spec: UserKernelSpec, results: object) -> None:
+    raise TransformError(f"vmap: the OpenCL kernel {spec.name} cannot be batched; call it outside, on the whole batch")
 
 
 def _passed(function: Function, parameter: KernelParameter, argument: Any) -> BufferArgument | bytes | int:

@@ -31,6 +31,7 @@ from portanet.nn.layers.shapes import Flatten, Identity, Upsample
 from portanet.nn.layers.transformer import TransformerEncoder, TransformerEncoderLayer
 from portanet.nn.lora import add_lora, load_lora, lora_state_dict, merge_lora
 from portanet.nn.module import Module
+from portanet.nn.reparametrize import functional_call
 from portanet.nn.ternary import BitLinear, pack_ternary
 
 __all__ = [
@@ -90,6 +91,7 @@ __all__ = [
     "add_lora",
     "checkpoint",
     "functional",
+    "functional_call",
     "init",
     "load_lora",
     "lora_state_dict",

@@ -23,7 +23,7 @@ class _LayerPath(str):
     def names(self) -> dict[int, str]:
         """The shortest name of each module in this one, by id. It leads through containers, which are not called."""
         module = self.module()
-        with scope.set(trace=None):  # a compiled function does not depend on these reads
+        with scope.tracing(None):  # a compiled function does not depend on these reads
             named = [] if module is None else sorted(module._walk(), key=lambda item: item[0].count("."))
         _searched.update(id(each) for _, each in named)
         return {id(each): name for name, each in reversed(named)}

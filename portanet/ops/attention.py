@@ -14,6 +14,7 @@ from portanet.compiler.nodes import Node
 from portanet.core.dispatch import Op, Primitive, needs_gradient
 from portanet.core.fused import Fused
 from portanet.core.tensor import Tensor
+from portanet.core.values import Batched
 from portanet.dtypes import DType, bool_
 from portanet.engines.optional_specs import Attention, AttentionDropoutSpec, AttentionGradientSpec, AttentionSpec
 from portanet.engines.scalar import Operand
@@ -62,8 +63,8 @@ def _attend(
     p: float,
 ) -> Sequence[Tensor]:
     limits = _present(mask, start)
-    if _has_kernel(query, value, working, p) and not needs_gradient([query, key, value, *limits]):
-        operands = *_present(seed), query, key, value, *limits
+    operands = *_present(seed), query, key, value, *limits
+    if _has_kernel(query, value, working, p) and _has_one_seed(operands, p) and not needs_gradient(operands):
         out, *statistics = _kernel.several(*operands, scale=scale, is_causal=is_causal, p=p)
         return [out, out, *statistics]
     probs = weights(query, key, *limits, scale=scale, is_causal=is_causal, working=working)
@@ -90,7 +91,7 @@ def _attend_backward(
     probs_grad = drop(wide_grad @ cast(value, working).mT, seed, p)
     score_grad = probs * (probs_grad - spread(total(probs * probs_grad, axes=last), probs_grad.shape, last))
     gradients: Sequence[Tensor]
-    if residuals:  # the kernel ran, so the ops above are dead code unless the mask needs a gradient
+    if residuals and _has_one_seed([grad], p):  # the ops above are then dead code, unless the mask needs a gradient
         out, peaks, shares = residuals
         dots = total(wide_grad * cast(out, working), axes=last)
         operands = *_present(seed), grad, peaks, shares, dots, query, key, value, *limits
@@ -107,6 +108,11 @@ attend = Fused(_attend, _attend_backward)
 
 def _present(*operands: Tensor | None) -> list[Tensor]:
     return [each for each in operands if each is not None]
+
+
+def _has_one_seed(operands: Sequence[Tensor], p: float) -> bool:
+    """A kernel drops weights by one seed and their place in the whole batch, which `vmap` would change."""
+    return not (p and any(isinstance(each._value, Batched) for each in operands))
 
 
 def _has_kernel(query: Tensor, value: Tensor, working: DType, p: float) -> bool:
@@ -150,6 +156,10 @@ def _gradient_kernel(*inputs: Node, scale: float, is_causal: bool, p: float) -> 
     parts = [Layout(query.shape, whole.strides[1:], at * whole.strides[0]) for at in range(3)]
     (gradients,) = nodes.kernel(_with_dropout(build, p), inputs, [(query.dtype, whole)], parts)
     return [nodes.view(gradients, part) for part in parts]
+
+
+_kernel.batched_as_it_is()
+_gradient_kernel.batched_as_it_is()
 
 
 def _with_dropout(build: Callable[..., AttentionSpec | AttentionGradientSpec], p: float) -> Callable[..., KernelSpec]:

@@ -15,6 +15,7 @@ from portanet.ops.primitives import cast
 # Engines are given only counts from zero up to the width.
 _shift_left, _shift_right = scalar_op("shift_left"), scalar_op("shift_right")
 _reinterpret = Primitive(nodes.reinterpret)
+_reinterpret.batching(lambda x, dtype, shape: _reinterpret(x, dtype=dtype, shape=(len(x), *shape)))
 
 
 def shifted_left(x: Tensor, count: int) -> Tensor:

@@ -8,13 +8,26 @@ In memory, images are channels last (NHWC) and weights features last (HWIO), wha
 a few contiguous runs, and the ops after a convolution vectorise over channels however small the image is.
 """
 
+from functools import partial
 from math import prod
 
 from portanet.core.dispatch import Op
 from portanet.core.tensor import Tensor
 from portanet.engines.optional_specs import ContractionSpec, PaddedContractionSpec
 from portanet.layout import Axes, inverse
-from portanet.ops.primitives import along, arranged, broadcast, cast, order_of, permute, reshape, select, total, zero
+from portanet.ops.primitives import (
+    along,
+    arranged,
+    broadcast,
+    cast,
+    merge_examples,
+    order_of,
+    permute,
+    reshape,
+    select,
+    total,
+    zero,
+)
 from portanet.ops.products import Windows, contract, contract_padded
 from portanet.ops.windows import Stencil, Stencils, slide, unslide
 
@@ -178,3 +191,17 @@ _correlate.derivatives(
     x=lambda grad, y, stencils, groups: _to_image(y, grad, stencils, groups),
     y=lambda grad, x, stencils, groups: _to_features(x, grad, stencils, groups),
 )
+
+
+def _convolve_examples(
+    op: Op, x: Tensor, weight: Tensor, bias: Tensor, *, mapped: tuple[bool, ...], stencils: Stencils, groups: int
+) -> Tensor | None:
+    """Examples that share the filters are one larger batch. Otherwise each is one of a batch of matrix products."""
+    if any(mapped[1:]):
+        return None
+    y = op(merge_examples(x), weight, bias, stencils=stencils, groups=groups)
+    return reshape(y, (*x.shape[:2], *y.shape[1:]))
+
+
+convolve.batching(partial(_convolve_examples, convolve))
+convolve_transposed.batching(partial(_convolve_examples, convolve_transposed))

@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from portanet.core.dispatch import Op
+from portanet.core.interpreter import Sample
 from portanet.core.tensor import Tensor
 from portanet.core.trace import forbid
-from portanet.core.transfer import host_call
+from portanet.core.transfer import draw
 from portanet.dtypes import DType, float64, int64, uint32, uint64
 from portanet.engines.device import Device
 from portanet.errors import ArgumentError
@@ -67,7 +68,7 @@ class Generator:
                 place = f"{self._seed} {self._draws}" + (f" {self._rank}" if self._rank else "")
                 return np.frombuffer(hashlib.sha256(place.encode()).digest()[:8], "<u4")
 
-        return host_call(advance, uint32, (2,), device)
+        return draw(Sample(advance, uint32, (2,), device))
 
 
 def threefry(key: Tensor, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from portanet.core import dlpack
 from portanet.core.dispatch import Op, needs_gradient
 from portanet.core.foreign import is_pytorch_tensor
+from portanet.core.interpreter import Derivative, join_tape
 from portanet.core.placement import DeviceLike, as_device
-from portanet.core.tape import Entry, Origin
 from portanet.core.tensor import Tensor
 from portanet.core.trace import forbid
 from portanet.core.transfer import download, literal, upload
@@ -126,7 +126,7 @@ def to_device(x: Tensor, device: DeviceLike, *, stream: None = None) -> Tensor:
     moved = upload(download(primitives.permute(x.detach(), axes=order)), target)
     moved = primitives.permute(moved, axes=inverse(order))
     if needs_gradient([x]):
-        moved._origin = Origin(Entry(lambda cotangents, saved, wanted: [to_device(cotangents[0], source)], [x._origin]))
+        join_tape(Derivative([moved], [x], lambda cotangents, saved, wanted: [to_device(cotangents[0], source)]))
     return moved
 
 

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 from portanet.core.dispatch import Op
 from portanet.core.tensor import Tensor
-from portanet.core.transfer import step_number
 from portanet.ops.faults import raise_if_faulted
 from portanet.ops.floats import sign
 from portanet.ops.gathering import gather
@@ -13,7 +12,7 @@ from portanet.ops.logic import where
 from portanet.ops.operands import unify
 from portanet.ops.operation import operation
 from portanet.ops.powers import log
-from portanet.ops.primitives import broadcast, cast, copy, positions_along, reshape, zero
+from portanet.ops.primitives import broadcast, cast, copy, positions_along, reshape, step_number, zero
 from portanet.ops.reductions import argmax
 from portanet.ops.scans import prod
 from portanet.ops.triangular import COLUMNS, ROWS, check_pivots, slice_at, square_matrices, stacked, substitute, system

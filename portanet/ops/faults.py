@@ -18,6 +18,9 @@ def check(holds: Node, value: Node, *, message: str, error: type[PortanetError] 
     return scope.trace.check(holds, value, Fault(error, message))
 
 
+check.batched_as_it_is()
+
+
 @Primitive
 def _no_fault(anywhere: Node) -> Node:
     assert scope.trace is not None

@@ -6,16 +6,27 @@ from portanet.compiler import nodes
 from portanet.compiler.nodes import Node
 from portanet.core.dispatch import Op, Primitive
 from portanet.core.tensor import Tensor, TensorLike
-from portanet.core.trace import forbid
+from portanet.core.transfer import needs_values
 from portanet.dtypes import int64
 from portanet.errors import ArgumentError, IndexingError, ShapeError
-from portanet.layout import Shape
+from portanet.layout import Shape, inverse
 from portanet.ops.faults import check
 from portanet.ops.logic import where
 from portanet.ops.operands import as_axis, as_integer, as_tensor, common_shape, on_device_of, require, result_dtype
 from portanet.ops.operation import operation
 from portanet.ops.pointwise import INTEGERS, NUMBERS
-from portanet.ops.primitives import along, broadcast, cast, insert, positions, positions_along, reshape, select, zero
+from portanet.ops.primitives import (
+    along,
+    broadcast,
+    cast,
+    insert,
+    permute,
+    positions,
+    positions_along,
+    reshape,
+    select,
+    zero,
+)
 from portanet.ops.views import fitted
 
 
@@ -25,7 +36,18 @@ def gather(x: Node, indices: Node, *, axis: int) -> Node:
     return nodes.gather(x, indices, axis)
 
 
-_scatter = Primitive(nodes.scatter)
+@gather.batching
+def _gather_examples(x: Tensor, indices: Tensor, *, axis: int, mapped: tuple[bool, bool]) -> Tensor:
+    if mapped[0]:
+        return gather(x, indices if mapped[1] else broadcast(indices, (len(x), *indices.shape)), axis=axis + 1)
+    # The examples' indices go end to end, so that the gradient of a table that they share is one table.
+    beside = (*range(1, axis + 1), 0, *range(axis + 1, indices.ndim))
+    moved = permute(indices, axes=beside)
+    found = gather(x, reshape(moved, with_length(x.shape, axis, prod(moved.shape[axis : axis + 2]))), axis=axis)
+    return permute(reshape(found, moved.shape), axes=inverse(beside))
+
+
+_scatter = Primitive(nodes.scatter).batched_along_axis()
 
 
 @Op
@@ -168,7 +190,7 @@ def one_hot(x: Tensor, /, num_classes: int = -1) -> Tensor:
     x, num_classes = as_tensor("one_hot", x), as_integer("one_hot", "num_classes", num_classes)
     require("one_hot", x.dtype, INTEGERS)
     if num_classes == -1:
-        forbid("one_hot without num_classes, whose shape depends on values,", "pass num_classes")
+        needs_values("one_hot without num_classes", x, "pass num_classes")
         num_classes = int(x.max()) + 1
     if num_classes <= 0:
         raise ArgumentError(f"one_hot: there cannot be {num_classes} classes; pass a positive num_classes")

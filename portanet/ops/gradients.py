@@ -9,15 +9,20 @@ from portanet.core.scope import scope
 from portanet.core.tape import Leaf
 from portanet.core.tensor import Tensor
 from portanet.core.transfer import literal
-from portanet.core.values import Literal, share
+from portanet.core.values import Batched, Literal, share, unbatched
 from portanet.dtypes import DType, float64
-from portanet.errors import DTypeError, GradientError, ShapeError, TraceError
+from portanet.errors import DTypeError, GradientError, ShapeError, TraceError, TransformError
 from portanet.ops.operands import on_device_of
 from portanet.ops.operation import operation
 from portanet.ops.primitives import cast, copy
 
 
 def backward(x: Tensor, cotangent: Tensor | None, *, retain_graph: bool) -> None:
+    if any(isinstance(getattr(each, "_value", None), Batched) for each in (x, cotangent)):
+        raise TransformError(
+            "vmap: backward() cannot be batched, since all examples would add to one grad; use pn.grad, with "
+            "nn.functional_call for a module, or call backward() on what vmap returns"
+        )
     origin = x._live()._origin
     share(x._live()._value)  # this counts as reading whatever was written to x
     if origin is None:
@@ -49,12 +54,12 @@ def backward(x: Tensor, cotangent: Tensor | None, *, retain_graph: bool) -> None
 
 @operation(compute="nothing")
 def detach(x: Tensor) -> Tensor:
-    return Tensor._of(share(x._live()._value))
+    return x._live()._detached()
 
 
 def materialized(gradient: Tensor) -> Tensor:
     """A separate tensor, with a buffer: one cotangent may reach several tensors, and may be a bare number."""
-    return copy(gradient) if isinstance(gradient._value, Literal) else gradient.copy()
+    return copy(gradient) if isinstance(unbatched(gradient._value), Literal) else gradient.copy()
 
 
 def optimizer_dtype(x: Tensor) -> DType:

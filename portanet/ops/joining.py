@@ -19,7 +19,7 @@ from portanet.ops.gathering import take_checked, with_length
 from portanet.ops.logic import where
 from portanet.ops.operands import as_axis, as_integers, as_shape, as_tensor, from_host, unify
 from portanet.ops.operation import operation
-from portanet.ops.primitives import broadcast, cast, insert, part, positions, ranges_of, reshape
+from portanet.ops.primitives import broadcast, cast, examples_first, insert, part, positions, ranges_of, reshape
 from portanet.ops.views import expand_dims
 
 
@@ -36,6 +36,7 @@ def _joined(*pieces: Node, axis: int, cuts: tuple[int, ...], order: tuple[int, .
 
 
 _joined.derivative_of_each(lambda grad, position, axis, cuts: part(grad, axis, slice(*cuts[position : position + 2])))
+_joined.batching(lambda *pieces, axis, cuts, order: join(pieces, axis + 1, examples_first(order)))
 
 
 def join(pieces: Sequence[Tensor], axis: int, order: tuple[int, ...] | None = None) -> Tensor:

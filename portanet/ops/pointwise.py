@@ -18,7 +18,8 @@ FLOATS = ("float",)
 
 def scalar_op(primitive: str, result: DType | None = None) -> Primitive:
     """One of the engines' scalar primitives, on operands of one shape."""
-    return Primitive(lambda *operands: nodes.apply(primitive, result or operands[-1].dtype, *operands), primitive)
+    op = Primitive(lambda *operands: nodes.apply(primitive, result or operands[-1].dtype, *operands), primitive)
+    return op.batched_as_it_is()
 
 
 def formula(body: Callable[..., Tensor]) -> Op:

@@ -1,6 +1,6 @@
 """Pooling over the last axes, on checked operands. A tap is a position in a window, and a winner is its argmax."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import reduce
 from itertools import product
@@ -26,7 +26,18 @@ from portanet.layout import Axes, Shape, dense
 from portanet.ops.arithmetic import add, maximum, minimum
 from portanet.ops.gathering import take_checked
 from portanet.ops.logic import where
-from portanet.ops.primitives import along, broadcast, cast, order_of, positions, reshape, select, spread, total
+from portanet.ops.primitives import (
+    along,
+    broadcast,
+    cast,
+    order_of,
+    positions,
+    reshape,
+    select,
+    spread,
+    total,
+    with_examples_merged,
+)
 from portanet.ops.reductions import is_extreme, largest, smallest
 from portanet.ops.windows import Stencil, Stencils, slide, unslide
 
@@ -95,6 +106,11 @@ def _kernel(
 
     winners = [int8 if prod(stencil.taps for stencil in stencils) < 128 else int16] if with_winners else []
     return nodes.kernel(build, inputs, [(dtype, layout) for dtype in (inputs[0].dtype, *winners)])
+
+
+@_kernel.batching
+def _pool_examples(*inputs: Tensor, **params: Hashable) -> list[Tensor]:
+    return with_examples_merged(_kernel, *inputs, **params)
 
 
 @Op

@@ -3,12 +3,15 @@
 They trust their arguments: the public ops that call them check those.
 """
 
+from collections.abc import Hashable
+
 from portanet.compiler import nodes
 from portanet.compiler.nodes import Node
-from portanet.core.dispatch import Like, Primitive, View
+from portanet.core.dispatch import Like, Op, Primitive, View
+from portanet.core.scope import scope
 from portanet.core.tensor import Tensor
 from portanet.core.transfer import literal
-from portanet.core.values import Traced
+from portanet.core.values import Traced, unbatched
 from portanet.dtypes import DType, int64
 from portanet.engines.device import Device
 from portanet.engines.scalar import Reduction
@@ -16,7 +19,19 @@ from portanet.layout import Axes, Layout, Shape, inverse
 
 Ranges = tuple[range, ...]
 
+
+def after_examples(axes: Axes) -> Axes:
+    """One example's axes, as those of a batch."""
+    return tuple([axis + 1 for axis in axes])
+
+
+def examples_first(order: Axes | None) -> Axes | None:
+    """One example's order of axes, as that of a batch."""
+    return None if order is None else (0, *after_examples(order))
+
+
 copy = Primitive(nodes.copy).derivatives(x=lambda grad: grad)
+copy.batching(lambda x, order=None: copy(x, order=examples_first(order)))
 
 
 def arranged(x: Tensor, order: Axes) -> Tensor:
@@ -33,7 +48,7 @@ def _cast(x: Node, *, dtype: DType) -> Node:
     return nodes.apply("cast", dtype, x)
 
 
-_cast.derivatives(x=lambda grad, like: cast(grad, like.dtype))
+_cast.derivatives(x=lambda grad, like: cast(grad, like.dtype)).batched_as_it_is()
 
 
 def cast(x: Tensor, dtype: DType) -> Tensor:
@@ -46,17 +61,18 @@ def barrier(x: Node) -> Node:
     return nodes.barrier(x)
 
 
-barrier.derivatives(x=lambda grad: grad)
+barrier.derivatives(x=lambda grad: grad).batched_as_it_is()
 
 
 def rounded(x: Tensor) -> Tensor:
     """`x` rounded to its dtype. Under jit, a half-precision value that was just computed may still be `float32`."""
-    value = x._live()._value
+    value = unbatched(x._live()._value)
     is_wider = isinstance(value, Traced) and value.node.base.is_computed and x.dtype.arithmetic is not x.dtype
     return _cast(x, dtype=x.dtype) if is_wider else x
 
 
 _reshape = View(Layout.reshape).derivatives(x=lambda grad, like: reshape(grad, like.layout.shape))
+_reshape.batching(lambda x, shape: reshape(x, (len(x), *shape)))
 
 
 def reshape(x: Tensor, shape: Shape) -> Tensor:
@@ -66,6 +82,18 @@ def reshape(x: Tensor, shape: Shape) -> Tensor:
 
 permute = View(Layout.permute)
 permute.derivatives(x=lambda grad, axes: permute(grad, axes=inverse(axes)))
+permute.batching(lambda x, axes: permute(x, axes=examples_first(axes)))
+
+
+def with_examples_merged(op: Op, *operands: Tensor, **params: Hashable) -> list[Tensor]:
+    """The rule for `vmap` of an op with a batch axis of its own, which comes first. It has no derivative."""
+    count, batch = operands[0].shape[:2]
+    results = op.several(*map(merge_examples, operands), **params)
+    return [reshape(each, (count, batch, *each.shape[1:])) for each in results]
+
+
+def merge_examples(x: Tensor) -> Tensor:
+    return reshape(x, (x.shape[0] * x.shape[1], *x.shape[2:]))
 
 
 def _sum_to_shape(grad: Tensor, like: Like) -> Tensor:
@@ -76,6 +104,9 @@ def _sum_to_shape(grad: Tensor, like: Like) -> Tensor:
 
 
 _broadcast = View(Layout.broadcast).derivatives(x=_sum_to_shape)
+_broadcast.batching(
+    lambda x, shape: broadcast(reshape(x, (len(x), *(1,) * (len(shape) + 1 - x.ndim), *x.shape[1:])), (len(x), *shape))
+)
 
 
 def broadcast(x: Tensor, shape: Shape) -> Tensor:
@@ -84,7 +115,8 @@ def broadcast(x: Tensor, shape: Shape) -> Tensor:
 
 def reducer(reduction: Reduction) -> Primitive:
     """An op that combines along `axes`, in order, and drops them."""
-    return Primitive(lambda x, *, axes: nodes.reduce(reduction, x, axes), reduction)
+    op = Primitive(lambda x, *, axes: nodes.reduce(reduction, x, axes), reduction)
+    return op.batching(lambda x, axes: op(x, axes=after_examples(axes)))
 
 
 def kept_shape(shape: Shape, axes: tuple[int, ...]) -> Shape:
@@ -100,6 +132,7 @@ total = reducer("add").derivatives(x=lambda grad, like, axes: spread(grad, like.
 
 
 select = View(Layout.select)
+select.batching(lambda x, ranges: select(x, ranges=(range(len(x)), *ranges)))
 
 
 def ranges_of(shape: Shape, axis: int, cut: slice) -> Ranges:
@@ -124,6 +157,11 @@ insert.derivatives(
     target=lambda grad, ranges: insert(grad, zero(grad, tuple(map(len, ranges))), ranges=ranges),
     updates=lambda grad, ranges: select(grad, ranges=ranges),
 )
+insert.batching(
+    lambda target, updates, ranges, order=None: insert(
+        target, updates, ranges=(range(len(target)), *ranges), order=examples_first(order)
+    )
+)
 
 
 def zero(like: Tensor, shape: Shape | None = None) -> Tensor:
@@ -139,6 +177,16 @@ def _positions(anywhere: Node, *, length: int) -> Node:
 def positions(length: int, device: Device) -> Tensor:
     """0, 1, ..., length − 1 as `int64`. Inside another op's body it takes no buffer."""
     return _positions(literal(0, int64, device), length=length)
+
+
+@Primitive
+def _iteration(anywhere: Node, *, step: int) -> Node:
+    return nodes.iteration(step)
+
+
+def step_number(step: int, device: Device) -> Tensor:
+    """An iteration's step as an `int64` operand. Unlike a literal, it is not compiled into kernels under jit."""
+    return literal(step, int64, device) if scope.trace is None else _iteration(literal(0, int64, device), step=step)
 
 
 def positions_along(like: Tensor, axis: int) -> Tensor:

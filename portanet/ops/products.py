@@ -17,12 +17,24 @@ from portanet.layout import Axes, Layout, Shape, Strides, reach
 from portanet.ops.operands import common_shape, require, unify
 from portanet.ops.operation import operation
 from portanet.ops.pointwise import NUMBERS
-from portanet.ops.primitives import broadcast, cast, reshape
+from portanet.ops.primitives import broadcast, cast, copy, merge_examples, reshape
 
 _product = Primitive(nodes.matmul).derivatives(
     a=lambda grad, b, like: _laid_out_like(like, grad, b.mT),
     b=lambda grad, a, like: _laid_out_like(like, a.mT, grad),
 )
+
+
+@_product.batching
+def _multiply_examples(a: Tensor, b: Tensor, *, mapped: tuple[bool, bool]) -> Tensor:
+    """A matrix that the examples share makes one tall product, whose gradient needs no sum over them."""
+    if not mapped[1] and b.ndim == 2:
+        return reshape(_product(merge_examples(a), b), (*a.shape[:2], b.shape[1]))
+    if not mapped[0] and a.ndim == 2:
+        return _multiply_examples(b.mT, a.mT, mapped=(True, False)).mT
+    batch = (a if mapped[0] else b).shape[:-2]
+    a, b = broadcast(a, batch + a.shape[-2:]), broadcast(b, batch + b.shape[-2:])
+    return copy(a * b) if a.shape[-1] == 1 else _product(a, b)  # outer products fuse with what reads them
 
 
 class Windows(NamedTuple):
@@ -39,7 +51,7 @@ class Windows(NamedTuple):
         return Windows(reordered(self.shape), self.starts, tuple(map(reordered, self.steps)))
 
 
-_contraction = Primitive(nodes.matmul, "contraction")
+_contraction = Primitive(nodes.matmul, "contraction").batched_as_it_is()
 
 
 def contract(a: Tensor, b: Tensor, *, row_axes: int, depth_axes: int) -> Tensor:
@@ -70,6 +82,13 @@ def contract_padded(image: Node, b: Node, *, windows: Windows, row_axes: int, de
     padding, offset = (Padding(shift, tuple(bounds)), 0) if bounds else (None, shift)
     a = nodes.view(image, Layout(windows.shape, tuple(strides), image.layout.offset + offset))
     return nodes.matmul(a, b, row_axes=row_axes, depth_axes=depth_axes, padding=padding)
+
+
+@contract_padded.batching
+def _contract_examples(image: Tensor, b: Tensor, *, windows: Windows, row_axes: int, depth_axes: int) -> Tensor:
+    steps = (int(len(image) > 1), *(0,) * len(windows.shape)), *[(0, *each) for each in windows.steps]
+    windows = Windows((len(image), *windows.shape), (0, *windows.starts), steps)
+    return contract_padded(image, b, windows=windows, row_axes=row_axes, depth_axes=depth_axes)
 
 
 def _dot(strides: Strides, steps: Sequence[int]) -> int:

@@ -13,12 +13,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from portanet.core import transfer
 from portanet.core.dispatch import Op
+from portanet.core.interpreter import Sample
 from portanet.core.mersenne import MersenneTwister
 from portanet.core.placement import DeviceLike, as_device
 from portanet.core.tensor import Tensor
 from portanet.core.trace import forbid
-from portanet.core.transfer import host_call
 from portanet.dtypes import DType, DTypeLike, as_dtype, float32, int64
 from portanet.errors import ArgumentError, DTypeError, ShapeError
 from portanet.ops import counters
@@ -82,7 +83,7 @@ def draw(
         with _lock:
             return numbers(_stream, math.prod(lengths))
 
-    return host_call(next_numbers, dtype, lengths, as_device(device))
+    return transfer.draw(Sample(next_numbers, dtype, lengths, as_device(device)))
 
 
 def host_permutation(n: int) -> NDArray[np.int64]:

@@ -8,7 +8,7 @@ from portanet.compiler import nodes
 from portanet.compiler.nodes import Node
 from portanet.core.dispatch import Like, Op, Primitive, needs_gradient
 from portanet.core.tensor import Axes, Tensor, TensorLike
-from portanet.core.transfer import literal, step_number
+from portanet.core.transfer import literal
 from portanet.dtypes import DType, DTypeLike, bool_
 from portanet.engines.axis_specs import ScanSpec
 from portanet.engines.scalar import Reduction
@@ -21,7 +21,17 @@ from portanet.ops.joining import concat, join
 from portanet.ops.logic import where
 from portanet.ops.operands import as_axis, as_integer, as_tensor, unify
 from portanet.ops.operation import operation
-from portanet.ops.primitives import broadcast, cast, part, permute, positions_along, reducer, reshape, spread
+from portanet.ops.primitives import (
+    broadcast,
+    cast,
+    part,
+    permute,
+    positions_along,
+    reducer,
+    reshape,
+    spread,
+    step_number,
+)
 from portanet.ops.reductions import reduction, total_dtype
 from portanet.ops.views import flip
 
@@ -32,6 +42,9 @@ _COMBINERS: dict[Reduction, Callable[[Tensor, Tensor], Tensor]] = {"add": add, "
 def _kernel(x: Node, *, axis: int, reduction: Reduction, dtype: DType, include_initial: bool) -> list[Node]:
     layout = dense(with_length(x.shape, axis, x.shape[axis] + include_initial), x.layout.order)
     return nodes.kernel(partial(ScanSpec, x.shape, axis, reduction, include_initial), [x], [(dtype, layout)])
+
+
+_kernel.batched_along_axis()
 
 
 @Op

@@ -4,8 +4,7 @@ from typing import NamedTuple
 
 from portanet.core.dispatch import Op
 from portanet.core.tensor import Tensor, TensorLike
-from portanet.core.trace import forbid
-from portanet.core.transfer import literal
+from portanet.core.transfer import literal, needs_values
 from portanet.dtypes import bool_, int64
 from portanet.errors import ArgumentError, ShapeError
 from portanet.ops.arithmetic import minimum
@@ -37,10 +36,7 @@ class UniqueInverse(NamedTuple):
     inverse_indices: Tensor
 
 
-def _needs_values(
-    name: str, remedy: str = "call it outside the function, or keep the shape fixed with pn.where"
-) -> None:
-    forbid(f"{name}, whose result's shape depends on values,", remedy)
+_FIXED_SHAPE = "call it outside the function, or keep the shape fixed with pn.where"
 
 
 def _expand(running_counts: Tensor) -> Tensor:
@@ -56,7 +52,7 @@ def nonzero(x: Tensor, /) -> tuple[Tensor, ...]:
 
 
 def nonzero_for(name: str, x: Tensor) -> tuple[Tensor, ...]:
-    _needs_values(name)
+    needs_values(name, x, _FIXED_SHAPE)
     if not x.ndim:
         raise ShapeError(f"{name}: a 0-d tensor has no positions; reshape it to (1,)")
     flat = _expand(running_sum(reshape(cast(cast(x, bool_), int64), (x.size,)), axis=0))
@@ -79,8 +75,8 @@ def repeat(x: Tensor, repeats: int | Tensor, /, *, axis: int | None = None) -> T
             raise ArgumentError(f"repeat: cannot repeat {times} times; use zero or more")
         copies = broadcast(expand_dims(x, axis + 1), with_length(x.shape, axis, x.shape[axis], times))
         return reshape(copies, with_length(x.shape, axis, x.shape[axis] * times))
-    _needs_values("repeat with a tensor of counts", "call it outside the function, or pass one integer")
     counts = cast(as_indices("repeat", x, repeats), int64)  # type: ignore[arg-type]
+    needs_values("repeat with a tensor of counts", counts, "call it outside the function, or pass one integer")
     counts = broadcast(counts, fitted("repeat", counts, (x.shape[axis],)))
     if counts.size and (fewest := int(counts.min())) < 0:
         raise ArgumentError(f"repeat: cannot repeat {fewest} times; use zero or more")
@@ -91,8 +87,8 @@ class _EqualRuns:
     """The runs of equal elements in a sorted tensor. Each NaN is a run of its own, and −0 is 0."""
 
     def __init__(self, name: str, x: Tensor) -> None:
-        _needs_values(name)
         x = as_tensor(name, x)
+        needs_values(name, x, _FIXED_SHAPE)
         flat = reshape(x, (x.size,))
         self._shape, self._order = x.shape, sorting_order(flat, axis=0, descending=False)
         self._runs_so_far = _count_runs(flat.detach(), self._order)

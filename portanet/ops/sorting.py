@@ -7,7 +7,7 @@ from portanet.compiler import nodes
 from portanet.compiler.nodes import Node
 from portanet.core.dispatch import Op, Primitive
 from portanet.core.tensor import Tensor, TensorLike
-from portanet.core.transfer import literal, step_number
+from portanet.core.transfer import literal
 from portanet.dtypes import int64
 from portanet.engines.axis_specs import SortSpec
 from portanet.errors import ArgumentError, ShapeError
@@ -17,7 +17,7 @@ from portanet.ops.gathering import add_at, as_indices, checked, gather, with_len
 from portanet.ops.logic import where
 from portanet.ops.operands import as_axis, as_integer, as_tensor, unify
 from portanet.ops.operation import operation
-from portanet.ops.primitives import broadcast, cast, copy, part, positions_along, reshape, zero
+from portanet.ops.primitives import broadcast, cast, copy, part, positions_along, reshape, step_number, zero
 
 
 class TopK(NamedTuple):
@@ -34,6 +34,9 @@ def _kernel(x: Node, *, axis: int, count: int, descending: bool, with_values: bo
     layout = contiguous(with_length(x.shape, axis, count))
     results = [(int64, layout), (x.dtype, layout)] if with_values else [(int64, layout)]
     return nodes.kernel(partial(SortSpec, x.shape, axis, count, descending), [x], results)
+
+
+_kernel.batched_along_axis()
 
 
 def _has_kernel(x: Tensor) -> bool:

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from portanet.core.dispatch import needs_gradient
-from portanet.core.tape import Origin, RetainedEntry
+from portanet.core.interpreter import Derivative, join_tape
+from portanet.core.tape import RetainedEntry
 from portanet.core.tensor import Tensor
 from portanet.errors import ShapeError
 from portanet.ops.joining import join
@@ -53,7 +54,5 @@ def _pieces(x: Tensor, axis: int, cuts: Sequence[slice]) -> tuple[Tensor, ...]:
         grads = [cotangents[at] if at in cotangents else zero(like, shape) for at, shape in enumerate(shapes)]
         return [join(grads, axis, order)]
 
-    entry = RetainedEntry(pullback, [x._origin])
-    for at, piece in enumerate(pieces):
-        piece._origin = Origin(entry, at)
+    join_tape(Derivative(pieces, [x], pullback, kind=RetainedEntry))
     return pieces

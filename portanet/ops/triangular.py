@@ -12,7 +12,6 @@ from portanet.compiler import nodes
 from portanet.compiler.nodes import Node
 from portanet.core.dispatch import Op, Primitive
 from portanet.core.tensor import Tensor
-from portanet.core.transfer import step_number
 from portanet.dtypes import DType, int64
 from portanet.engines.optional_specs import BlockSpec, CholeskySpec, TriangularSolveSpec
 from portanet.errors import LinAlgError, ShapeError
@@ -24,7 +23,17 @@ from portanet.ops.logic import where
 from portanet.ops.operands import common_shape, unify
 from portanet.ops.operation import operation
 from portanet.ops.powers import sqrt
-from portanet.ops.primitives import broadcast, cast, insert, positions_along, reshape, select, zero
+from portanet.ops.primitives import (
+    broadcast,
+    cast,
+    insert,
+    positions_along,
+    reshape,
+    select,
+    step_number,
+    with_examples_merged,
+    zero,
+)
 from portanet.ops.views import diagonal, flip
 
 ROWS, COLUMNS = 1, 2  # of the stacks of matrices that the algorithms work on
@@ -37,6 +46,9 @@ def _block_kernel(*operands: Node, family: type[BlockSpec]) -> list[Node]:
     if 0 in shape:
         return [nodes.constant(0, dtype, shape)]
     return nodes.kernel(partial(family, shape), operands, [(dtype, contiguous(shape))])
+
+
+_block_kernel.batching(partial(with_examples_merged, _block_kernel))
 
 
 def square_matrices(name: str, a: Tensor) -> Tensor:

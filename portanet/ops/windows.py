@@ -70,7 +70,7 @@ def _windows(layout: Layout, *, axis: int, stencil: Stencil) -> Layout:
     return Layout(shape, with_length(layout.strides, axis, *steps), layout.offset)
 
 
-_unfold = View(_windows)
+_unfold = View(_windows).batched_along_axis()
 
 
 @Primitive
@@ -84,6 +84,9 @@ def _insert_taps(target: Node, windows: Node, *, axis: int, stencil: Stencil, fi
 
     order = tuple([each - (each > axis) for each in windows.layout.order if each != axis + 1])
     return nodes.insert(target, windows, locate, order)
+
+
+_insert_taps.batched_along_axis()
 
 
 @Op

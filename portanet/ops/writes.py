@@ -36,7 +36,8 @@ def overwrite(target: Tensor, op: Op, *operands: Tensor, may_skip: bool = True, 
         )
     else:
         result = op(live, *operands, **params)
-        live._value, live._origin = share(result._value), result._origin
+        live._assign(share(result._value))
+        live._origin = result._origin
     is_from_outside = scope.trace is not None and scope.trace.probe_behind(live) is not None
     if not (is_trained or is_from_outside):
         live._value = warn_if_unread(live._value, getattr(live, "_taken_from", TEMPORARY))

@@ -87,7 +87,7 @@ class BuiltInOptimizer(Optimizer, ABC):
     def _state(self, param: Tensor, name: str) -> Tensor:
         """One of a parameter's state tensors. A missing one starts at zero."""
         trace, device = scope.trace, param.device
-        with scope.set(trace=None):  # made for real even under jit, so that the second step compiles nothing
+        with scope.tracing(None):  # made for real even under jit, so that the second step compiles nothing
             state = self.state.setdefault(param, {})
             if name not in state:
                 # A momentum buffer that exists already means that the first step has been taken.

@@ -196,7 +196,7 @@ class GradScaler:
         return type(self), (), {"_enabled": self._enabled, "_numbers": self._numbers | self.state_dict()}
 
     def _place(self, read: Callable[[], Mapping[str, Any]], device: Device) -> None:
-        with scope.set(trace=None):  # made for real even under jit, so that the second step compiles nothing
+        with scope.tracing(None):  # made for real even under jit, so that the second step compiles nothing
             numbers = read()
             self._scale.set(full((), numbers["scale"], dtype=float32, device=device))
             self._streak.set(full((), numbers["_growth_tracker"], dtype=int64, device=device))

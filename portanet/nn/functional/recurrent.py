@@ -15,6 +15,7 @@ from portanet.ops.logic import where
 from portanet.ops.primitives import along, broadcast, cast, part, positions, reshape, total
 
 _rounding_gradient = View(lambda layout: layout).derivatives(x=lambda grad, like: cast(grad, like.dtype))
+_rounding_gradient.batched_as_it_is()
 
 
 def for_every_step(parameter: Tensor, dtype: DType) -> Tensor:
