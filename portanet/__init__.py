@@ -7,6 +7,7 @@ from math import e, inf, nan, pi
 import portanet.ops.gradients
 import portanet.ops.indexing  # noqa: F401  (these two are reached only through Tensor's methods)
 from portanet import distributed, engines, errors, graph, linalg, nn, optim, testing
+from portanet.core.anomalies import detect_anomaly
 from portanet.core.autodiff import no_grad
 from portanet.core.offload import offload_activations
 from portanet.core.placement import empty_cache, memory_stats, reset_peak_memory, set_engine, synchronize, use_engine
@@ -34,6 +35,7 @@ from portanet.errors import PortanetError, PortanetWarning
 from portanet.files.saving import load, save
 from portanet.graph.custom import custom_vjp
 from portanet.graph.jit import jit
+from portanet.graph.scan import scan
 from portanet.graph.transforms import grad, hessian, jacobian, jvp, value_and_grad, vjp
 from portanet.graph.vmap import vmap
 from portanet.ops.arithmetic import (
@@ -209,6 +211,7 @@ __all__ = [
     "cumulative_prod",
     "cumulative_sum",
     "custom_vjp",
+    "detect_anomaly",
     "diff",
     "distributed",
     "divide",
@@ -326,6 +329,7 @@ __all__ = [
     "round",
     "rsqrt",
     "save",
+    "scan",
     "scatter_add",
     "searchsorted",
     "set_engine",

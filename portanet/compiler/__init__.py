@@ -1,14 +1,15 @@
 """A graph of nodes becomes a plan: simplify, fuse, order, lower to kernel specs, assign buffers."""
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 
 from portanet.compiler.bundles import bundled
 from portanet.compiler.fuse import fuse
 from portanet.compiler.groups import Group
 from portanet.compiler.lower import lower
 from portanet.compiler.matvec import matvecs_as_reductions
-from portanet.compiler.memory import Plan, donations_of, plan_memory
-from portanet.compiler.node_ops import CheckOp
+from portanet.compiler.memory import Plan, Step, donations_of, plan_memory
+from portanet.compiler.node_ops import CheckOp, LoopOp
 from portanet.compiler.nodes import Node, in_memory
 from portanet.compiler.order import order
 from portanet.compiler.printing import Printer
@@ -31,10 +32,12 @@ def compile_graph(
     specialize: bool,
     device: DeviceInfo,
     built: Collection[KernelSpec] = (),
+    placed: int = 0,
 ) -> Plan:
     """Plan what `outputs` and `effects` need. `donors` maps an output's position to an input that it may overwrite.
 
-    A plan that does not `specialize` still takes those of the specialized kernels `built` that fit it.
+    A plan that does not `specialize` still takes those of the specialized kernels `built` that fit it. The last
+    `placed` outputs are written to buffers that the caller gives, after the inputs.
     """
     printer, roots = Printer(name, inputs), [*map(in_memory, outputs), *effects]
     printer.show("traced", printer.graph(roots))
@@ -52,12 +55,22 @@ def compile_graph(
     tasks = [task for group in groups for task in lower(group, specialize=specialize or _is_built(group, built))]
     printer.show("ordered and lowered", printer.tasks(tasks))
     may_fault = any(isinstance(node.op, CheckOp) for node in nodes)
+    inputs = [*inputs, *[node.base for node in outputs[len(outputs) - placed :]]]
     plan = plan_memory(tasks, inputs, scalars, outputs, donors, may_fault=may_fault)
     printer.show("plan", printer.plan(plan))
     if saves_launches:
         plan = bundled(plan, len(inputs), device.max_operands)
         printer.show("bundled plan", printer.plan(plan))
-    return plan
+
+    def with_body(step: Step) -> Step:
+        if not isinstance(loop := step.action, LoopOp):
+            return step
+        graph = loop.inputs, (), loop.outputs, loop.effects, {at: at for at in range(loop.carries)}
+        stacks = len(loop.outputs) - loop.carries
+        body = compile_graph(f"{name}: scan", *graph, specialize=specialize, device=device, built=built, placed=stacks)
+        return replace(step, body=body)
+
+    return replace(plan, steps=tuple(map(with_body, plan.steps)))
 
 
 def _is_built(group: Group, built: Collection[KernelSpec]) -> bool:

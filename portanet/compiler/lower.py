@@ -33,10 +33,10 @@ from portanet.layout import Axes, Layout, Shape, Strides, coalesce, contiguous
 
 @dataclass
 class Task:
-    """One launch or host call, on buffers that are still named by the node that they hold."""
+    """One launch, loop or host call, on buffers that are still named by the node that they hold."""
 
-    action: KernelSpec | ops.HostCallOp
-    regions: list[tuple[Node, int]]  # for a host call, the arguments and then the result
+    action: KernelSpec | ops.HostCallOp | ops.LoopOp
+    regions: list[tuple[Node, int]]  # for a loop or a host call, the arguments and then the results
     scalars: list[Node | np.generic]
     writes: Sequence[Node]
     site: Site
@@ -73,6 +73,14 @@ def _lower_without_epilogue(node: Node, group: Group, kernel: "_KernelBuilder") 
     match node.op:
         case ops.HostCallOp():
             return [Task(node.op, [(each.base, 0) for each in (*node.inputs, node)], [], [node], node.site)]
+        case ops.LoopOp() as loop:  # a stack that nothing reads is not made
+            read = {each.op: each for each in group.results}
+            made = [at for at in range(len(loop.outputs)) if at < loop.carries or ops.ResultOp(at) in read]
+            writes = [read.get(op := ops.ResultOp(at)) or Node(op, node.dtype, node.layout) for at in made]
+            regions = [(each.base, each.layout.offset) for each in (*node.inputs, *writes)]
+            return [
+                Task(replace(loop, outputs=tuple([loop.outputs[at] for at in made])), regions, [], writes, node.site)
+            ]
         case ops.GatherOp(axis):
             source, indices, out = map(kernel.operand, (*node.inputs, node))
             return [kernel.task(GatherSpec(node.shape, axis, node.inputs[0].shape[axis], source, indices, out), [node])]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from portanet.compiler.lower import Task
-from portanet.compiler.node_ops import HostCallOp, InputOp, InsertOp, ScatterOp
+from portanet.compiler.node_ops import HostCallOp, InputOp, InsertOp, LoopOp, ScatterOp
 from portanet.compiler.nodes import FAULT_WORD, Node
 from portanet.dtypes import DType
 from portanet.engines.specs import KernelSpec
@@ -28,7 +28,7 @@ class Step:
 
     allocate: tuple[tuple[int, int], ...]
     """Each a buffer's number and its size in bytes."""
-    action: KernelSpec | HostCallOp | Transfer
+    action: KernelSpec | HostCallOp | LoopOp | Transfer
     regions: tuple[tuple[int, int], ...]
     """Each a buffer's number and an offset, to add to the buffer's own."""
     scalars: tuple[int, ...]
@@ -36,6 +36,8 @@ class Step:
     """Only buffers that were allocated: never an input's, whatever was written to it."""
     layer: str
     writes: tuple[int, ...] = ()
+    body: "Plan | None" = None
+    """For a loop, one step. The places of the values that it stacks are its last inputs."""
 
 
 @dataclass(frozen=True)

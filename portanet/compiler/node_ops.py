@@ -5,7 +5,7 @@ Nodes with equal ops and equal inputs are merged. An op with `eq=False` equals o
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,9 @@ from portanet.engines.optional_specs import Bound
 from portanet.engines.scalar import Constant, Reduction
 from portanet.engines.specs import KernelSpec
 from portanet.layout import Axes, Layout, Shape
+
+if TYPE_CHECKING:
+    from portanet.compiler.nodes import Node
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,7 +115,23 @@ class KernelOp:
 
 @dataclass(frozen=True)
 class ResultOp:
-    position: int  # among the results of the kernel that is its input
+    position: int  # among the results of the kernel or the loop that is its input
+
+
+@dataclass(frozen=True, eq=False)
+class LoopOp:
+    """Runs the graph from `inputs` to `outputs` for each of `steps`.
+
+    The node's inputs and the graph's go together: `carries`, then arrays of which each step reads a slice, then those
+    that all steps share. The outputs are the next carries, then values to stack. The node has no value but its results.
+    """
+
+    inputs: tuple["Node", ...]
+    outputs: tuple["Node", ...]
+    effects: tuple["Node", ...]
+    carries: int
+    strides: tuple[int, ...]  # from one slice to the next
+    steps: range
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,6 +142,6 @@ class HostCallOp:
 Immediate: TypeAlias = Constant | ScalarOp | IterationOp | IndexOp | UndefinedOp  # in no buffer: kernels make them
 Pointwise: TypeAlias = ApplyOp | CheckOp | BarrierOp
 Computed: TypeAlias = (
-    Pointwise | ReduceOp | MatmulOp | GatherOp | ScatterOp | InsertOp | KernelOp | ResultOp | HostCallOp
+    Pointwise | ReduceOp | MatmulOp | GatherOp | ScatterOp | InsertOp | KernelOp | ResultOp | LoopOp | HostCallOp
 )
 NodeOp: TypeAlias = InputOp | Immediate | ViewOp | Computed

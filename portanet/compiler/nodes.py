@@ -239,6 +239,21 @@ def kernel(
     return [view(node, layout) for node, (_, layout) in zip((first, *others), results, strict=True)]
 
 
+def loop(op: ops.LoopOp, inputs: Sequence[Node], after: tuple[Node, ...]) -> tuple[Node, list[Node]]:
+    """The loop's node, and its results: the last carries, then the stacks."""
+    anchor = Node(op, bool_, contiguous(()), tuple(inputs), after)
+
+    def result(position: int, output: Node) -> Node:
+        shape, order = output.shape, output.layout.order
+        if position >= op.carries:
+            shape, order = (len(op.steps), *shape), (0, *[axis + 1 for axis in order])
+        if 0 in shape:
+            return constant(0, output.dtype, shape)
+        return view(Node(ops.ResultOp(position), output.dtype, contiguous(shape), (anchor,)), dense(shape, order))
+
+    return anchor, [result(position, output) for position, output in enumerate(op.outputs)]
+
+
 def host_call(
     function: Callable[..., NDArray[Any]], dtype: DType, shape: Shape, *inputs: Node, after: tuple[Node, ...]
 ) -> Node:

@@ -100,12 +100,14 @@ def _parameters(node: Node) -> list[str]:
             arrays = [(each.dtype, each.layout) for each in node.inputs]
             arrays += [(dtype, part) for dtype, layout in results for part in parts or [layout]]
             return [build(*(Operand(slot, dtype, each.strides) for slot, (dtype, each) in enumerate(arrays))).name]
+        case ops.LoopOp(steps=steps):
+            return [f"steps={len(steps)}"]
         case ops.InsertOp(place):
             return [f"place={_layout(place)}"]
     return [f"{each.name}={getattr(op, each.name)}" for each in fields(op)]
 
 
-def _action_name(action: KernelSpec | ops.HostCallOp | Transfer) -> str:
+def _action_name(action: KernelSpec | ops.HostCallOp | ops.LoopOp | Transfer) -> str:
     match action:
         case BundleSpec(chains):
             return f"bundle[{' | '.join(' > '.join(member.spec.name for member in chain) for chain in chains)}]"

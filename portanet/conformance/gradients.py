@@ -1,6 +1,7 @@
 """Checks derivatives against central differences of the reference, in `float64`, along random directions."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import product
 from math import prod
 from typing import Any
@@ -40,14 +41,17 @@ class Objective:
         self.directions = [[self._direction(call.inputs()[at]) for at in self.varied] for _ in range(order)]
         self.constants = [*self.weights.values(), *(self.directions[0] if order == 2 else [])]
 
+    def value(self, tensors: Sequence[Any], weights: Sequence[Any]) -> Any:
+        results = self.record.results(self.call, tensors, self._count)
+        powers = [results[at] * results[at] if self.order == 2 else results[at] for at in self.weights]
+        return _inner_product(powers, weights)
+
     def gradients(self, mode: Mode, tensors: Sequence[Any], constants: Sequence[Any]) -> list[Any]:
         """The gradient of the objective, or at second order that of its derivative along the first direction."""
         weights, direction = constants[: len(self.weights)], constants[len(self.weights) :]
 
         def value(*given: Any) -> Any:
-            results = self.record.results(self.call, given, self._count)
-            powers = [results[at] * results[at] if self.order == 2 else results[at] for at in self.weights]
-            return _inner_product(powers, weights)
+            return self.value(given, weights)
 
         def along_direction(*given: Any) -> Any:
             return _inner_product(_gradients(mode, value, given, self.varied), direction)
@@ -61,15 +65,41 @@ class Objective:
         for at, gradient, direction in zip(self.varied, gradients, self.directions[-1], strict=True):
             if (gradient.dtype, gradient.shape) != (direction.values.dtype, direction.shape):
                 raise MismatchError(f"{title}: input {at} got a gradient of {gradient.dtype} {gradient.shape}")
-            alone = [each if each is direction else Input(0 * each.values) for each in self.directions[-1]]
-            coarse, fine = (self._difference([*self.directions[:-1], alone], step) for step in (2 * _STEP, _STEP))
-            terms = gradient.astype(np.float64) * direction.values
-            scale = 1 + np.abs(terms[np.isfinite(terms)]).sum() + self._size() * 0.1
-            if not abs(coarse - fine) <= 1e-3 * scale:
-                continue  # the reference has a jump or a pole here, and so no derivative
-            slack = _TOLERANCES[self._narrowest()] * scale + 2 * abs(coarse - fine)
-            if not abs(terms.sum() - fine) <= slack:
-                raise MismatchError(f"{title}: along input {at} it is {terms.sum():.9g}, not {fine:.9g} ± {slack:.2g}")
+            self._check_slope(f"{title}: along input {at}", direction, gradient.astype(np.float64) * direction.values)
+
+    def tangents(self, tensors: Sequence[Any], directions: Sequence[Any]) -> list[list[Any]]:
+        """For each operand in turn, the float results' derivatives along its direction, by `pn.jvp`."""
+
+        def results(varied: int, operand: Any) -> list[Any]:
+            given = [operand if at == varied else each for at, each in enumerate(tensors)]
+            made = self.record.results(self.call, given, self._count)
+            return [made[at] for at in self.weights]
+
+        return [
+            pn.jvp(partial(results, at), (tensors[at],), (direction,))[1]
+            for at, direction in zip(self.varied, directions, strict=True)
+        ]
+
+    def check_tangents(self, title: str, tangents: Iterator[Array]) -> None:
+        """Take what `tangents` gave, and compare each operand's with a finite difference of the reference."""
+        for at, direction in zip(self.varied, self.directions[-1], strict=True):
+            terms = []
+            for weight, tangent in zip(self.weights.values(), tangents, strict=False):
+                if (tangent.dtype, tangent.shape) != (weight.values.dtype, weight.shape):
+                    raise MismatchError(f"{title}: a result got a tangent of {tangent.dtype} {tangent.shape}")
+                terms.append((tangent.astype(np.float64) * weight.values).ravel())
+            self._check_slope(f"{title}: along input {at}", direction, np.concatenate(terms))
+
+    def _check_slope(self, title: str, direction: Input, terms: Array) -> None:
+        """The `terms` must add up to the objective's derivative along `direction`."""
+        alone = [each if each is direction else Input(0 * each.values) for each in self.directions[-1]]
+        coarse, fine = (self._difference([*self.directions[:-1], alone], step) for step in (2 * _STEP, _STEP))
+        scale = 1 + np.abs(terms[np.isfinite(terms)]).sum() + self._size() * 0.1
+        if not abs(coarse - fine) <= 1e-3 * scale:
+            return  # the reference has a jump or a pole here, and so no derivative
+        slack = _TOLERANCES[self._narrowest()] * scale + 2 * abs(coarse - fine)
+        if not abs(terms.sum() - fine) <= slack:
+            raise MismatchError(f"{title} it is {terms.sum():.9g}, not {fine:.9g} ± {slack:.2g}")
 
     def _by_backward(self, tensors: Sequence[pn.Tensor], weights: Sequence[pn.Tensor]) -> list[pn.Tensor]:
         given = [each.detach() for each in tensors]
@@ -122,6 +152,28 @@ def check_gradient(name: str, call: Call, mode: Mode = "eager", order: int = 1) 
 def check_gradients_together(cases: Sequence[tuple[str, Call]], mode: Mode, order: int) -> None:
     """So are those of several ops in one program."""
     _check([Objective(RECORDS[name], call, order) for name, call in cases], mode)
+
+
+def check_jvp(name: str, call: Call, mode: Mode = "eager") -> None:
+    """The op's derivative by `pn.jvp` is the reference's."""
+    check_jvps_together([(name, call)], mode)
+
+
+def check_jvps_together(cases: Sequence[tuple[str, Call]], mode: Mode) -> None:
+    """So are those of several ops in one program."""
+    objectives = [Objective(RECORDS[name], call, order=1) for name, call in cases]
+
+    def program(*tensors: Any) -> list[Any]:
+        remaining = iter(tensors)
+        return [
+            each.tangents([next(remaining) for _ in each.call.inputs()], [next(remaining) for _ in each.varied])
+            for each in objectives
+        ]
+
+    results = run(mode, program, [x for each in objectives for x in (*each.call.inputs(), *each.directions[0])])
+    tangents = (each.values for each in results)
+    for each in objectives:
+        each.check_tangents(f"the {mode} jvp of {each.record.name} is wrong", tangents)
 
 
 def _check(objectives: Sequence[Objective], mode: Mode) -> None:

@@ -85,6 +85,25 @@ class Subject:
             plans.append(self.free(record.name, [float64, float32], 30 if self.thorough else 4))
         return [replace(plan, smooth=True) for plan in plans]
 
+    def transform_modes(self, record: Record) -> list[Mode]:
+        return ["eager"] if self.is_quick else [mode for mode in record.modes if mode != "symbolic"]
+
+    def batchings(self, record: Record) -> list[tuple[tuple[int | None, ...], Mode]]:
+        """The `in_axes` to repeat over an op's inputs, with a mode. An op's rule may depend on which are mapped."""
+        if self.thorough:
+            every = [(0,), (-1,), (0, None), (None, 0), (0, None, None), (None, -1, None), (None, None, 0)]
+            return [(in_axes, mode) for in_axes in every for mode in self.transform_modes(record)]
+        if self.is_quick:
+            return [((0, None, None), "eager")]
+        return [((0, None, None), "eager"), ((None, -1), "eager"), ((0,), "compiled")]
+
+    def batched_plans(self, record: Record, mode: Mode) -> list[SearchPlan]:
+        return (
+            self.compiled_plans(record)
+            if not self.is_quick
+            else [replace(each, examples=1) for each in self.compiled_plans(record)]
+        )
+
     def free(self, name: str, among: Sequence[DType], examples: int) -> SearchPlan:
         return SearchPlan(name, self._taken(among), examples, self.dtypes)
 

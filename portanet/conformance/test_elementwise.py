@@ -1,5 +1,6 @@
 """Every element-wise op in every dtype. A family shares one program, so that it costs an engine a kernel or two."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -8,18 +9,19 @@ from typing import Any
 import numpy as np
 import pytest
 
+from portanet.conformance.batches import check_batched_together
 from portanet.conformance.calls import Call, Input
 from portanet.conformance.checks import check_together, check_values
-from portanet.conformance.drawing import Draw
+from portanet.conformance.drawing import Draw, SearchPlan
 from portanet.conformance.expectation import MismatchError
-from portanet.conformance.gradients import check_gradient, check_gradients_together
+from portanet.conformance.gradients import check_gradient, check_gradients_together, check_jvps_together
 from portanet.conformance.layouts import LAYOUTS_OF_ANY_VALUES
 from portanet.conformance.record import ALL, FLOATS, MODES, Mode, Record
 from portanet.conformance.records import FAMILIES, RECORDS
 from portanet.conformance.search import search, verify
 from portanet.conformance.subject import Subject
 from portanet.conformance.values import ANY, edges, float_info, rounded, sample
-from portanet.dtypes import DType, float32
+from portanet.dtypes import DType, bool_, float32, int32
 
 FAMILY = "conversions"  # of the tests that have no other
 
@@ -31,6 +33,14 @@ def members(family: str, dtype: DType) -> list[Record]:
 
 def differentiable(family: str) -> list[Record]:
     return [record for record in members(family, float32) if record.differentiable]
+
+
+def smooth_plan(subject: Subject, family: str) -> SearchPlan:
+    return replace(subject.pinned(family, float32, "contiguous", 1), fixed_sizes=True, smooth=True, shape=(19,))
+
+
+def cases(family: str, *rest: Any) -> Callable[[Draw], tuple[Any, ...]]:
+    return lambda d: ([(record.name, record.arguments(d)) for record in differentiable(family)], *rest)
 
 
 def operands(dtype: DType, noise: int, layout: str = "contiguous") -> Call:
@@ -78,18 +88,34 @@ def test_edge_values_and_noise(subject: Subject, family: str, dtype: DType) -> N
 @pytest.mark.parametrize("family", [family for family in FAMILIES if differentiable(family)])
 @pytest.mark.parametrize("order", [1, 2])
 def test_gradients(subject: Subject, family: str, order: int) -> None:
-    plan = replace(subject.pinned(family, float32, "contiguous", 1), fixed_sizes=True, smooth=True, shape=(19,))
-
-    def cases(mode: Mode, d: Draw) -> tuple[Any, ...]:
-        return [(record.name, record.arguments(d)) for record in differentiable(family)], mode, order
-
     def alone(record: Record, d: Draw) -> tuple[Any, ...]:
         return record.name, record.arguments(d), "eager", order
 
     for mode in MODES[1:2] if subject.is_quick else MODES[1:]:
-        search(subject, [plan], check_gradients_together, partial(cases, mode))
+        search(subject, [smooth_plan(subject, family)], check_gradients_together, cases(family, mode, order))
     for record in [] if subject.is_quick else differentiable(family):  # alone, with operands that broadcast
         search(subject, subject.gradient_plans(record, "eager"), check_gradient, partial(alone, record))
+
+
+@pytest.mark.parametrize("family", [family for family in FAMILIES if differentiable(family)])
+def test_jvp(subject: Subject, family: str) -> None:
+    for mode in MODES[1:2] if subject.is_quick else MODES[:2]:
+        search(subject, [smooth_plan(subject, family)], check_jvps_together, cases(family, mode))
+
+
+@pytest.mark.parametrize("family", [family for family in FAMILIES if any(members(family, dtype) for dtype in ALL)])
+def test_vmap(subject: Subject, family: str) -> None:
+    """Each op in `float32`, or if it takes none, in `int32` or else `bool`."""
+    done: list[Record] = []
+    for dtype in float32, int32, bool_:
+        records = [record for record in members(family, dtype) if record not in done]
+        done += records
+        for in_axes, mode in (
+            [((0, None), "compiled")] if subject.is_quick else product([(0, None), (None, -1)], MODES[:2])
+        ):
+            if records:
+                verify(subject, check_batched_together, applied(records, operands(dtype, 19)), in_axes, mode)
+    assert {record for dtype in ALL for record in members(family, dtype)} == set(done)
 
 
 @pytest.mark.parametrize("dtype", ALL, ids=str)

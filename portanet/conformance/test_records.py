@@ -6,9 +6,10 @@ from typing import Any
 
 import pytest
 
+from portanet.conformance.batches import check_batched, check_batched_gradient, check_refusal_under_vmap
 from portanet.conformance.checks import check_refusal, check_values
 from portanet.conformance.drawing import Draw
-from portanet.conformance.gradients import check_gradient
+from portanet.conformance.gradients import check_gradient, check_jvp
 from portanet.conformance.record import ALL, Record
 from portanet.conformance.records import DESCRIBED, RECORDS
 from portanet.conformance.search import search, verify
@@ -44,11 +45,34 @@ def test_gradients(subject: Subject, name: str) -> None:
         search(subject, subject.gradient_plans(record, mode), check_gradient, cases(record, mode, order))
 
 
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
+def test_jvp(subject: Subject, name: str) -> None:
+    record = RECORDS[name]
+    for mode in subject.transform_modes(record):
+        search(subject, subject.gradient_plans(record, mode), check_jvp, cases(record, mode))
+
+
+@pytest.mark.parametrize("name", TRACEABLE)
+def test_vmap(subject: Subject, name: str) -> None:
+    record = RECORDS[name]
+    for in_axes, mode in subject.batchings(record):
+        search(subject, subject.batched_plans(record, mode), check_batched, cases(record, in_axes, mode))
+
+
+@pytest.mark.parametrize("name", [name for name in DIFFERENTIABLE if name in TRACEABLE])
+def test_gradients_under_vmap(subject: Subject, name: str) -> None:
+    record = RECORDS[name]
+    for in_axes, mode in subject.batchings(record):
+        plans = subject.gradient_plans(record, "compiled")
+        search(subject, plans, check_batched_gradient, cases(record, in_axes, mode))
+
+
 @pytest.mark.parametrize("name", [name for name in STRUCTURED if name not in TRACEABLE])
-def test_a_shape_that_depends_on_data_is_refused_under_jit(subject: Subject, name: str) -> None:
+def test_a_shape_that_depends_on_data_is_refused_under_jit_and_vmap(subject: Subject, name: str) -> None:
     record = RECORDS[name]
     plan = subject.pinned(name, float32, "contiguous", 1)
     search(subject, [plan], check_refusal, cases(record, "TraceError", "compiled"))
+    search(subject, [plan], check_refusal_under_vmap, cases(record))
 
 
 @pytest.mark.parametrize("name", [name for name, record in DESCRIBED.items() if record.raises])

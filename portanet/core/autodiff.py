@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from contextlib import ContextDecorator
+from functools import partial
 from typing import Any, Self
 
 from portanet.core.scope import scope
@@ -72,10 +73,9 @@ def pull_back(
             if entry not in leads_to_target:
                 continue
             if cotangents:
-                assert entry.pullback is not None
                 scope.layer = entry.layer
                 wanted = [is_wanted(parent) for parent in entry.parents]
-                for parent, sent in zip(entry.parents, entry.pullback(cotangents, _unpack(entry), wanted), strict=True):
+                for parent, sent in zip(entry.parents, _pull(entry, cotangents, wanted), strict=True):
                     if parent is not None and sent is not None and is_wanted(parent):
                         send(parent, sent)
             if free:
@@ -83,8 +83,12 @@ def pull_back(
     return results
 
 
-def _unpack(entry: Entry) -> list[Tensor]:
-    return [
+def _pull(entry: Entry, cotangents: dict[int, Tensor], wanted: list[bool]) -> Sequence[Tensor | None]:
+    assert entry.pullback is not None
+    saved = [
         Tensor._of(share(value), Origin(entry, origin) if isinstance(origin, int) else origin)
         for value, origin in entry.saved
     ]
+    if scope.detector is None:
+        return entry.pullback(cotangents, saved, wanted)
+    return scope.detector.backward(entry, partial(entry.pullback, cotangents, saved, wanted), cotangents)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Hashable, Sequence
-from functools import update_wrapper
+from functools import partial, update_wrapper
 from typing import Any, NamedTuple, Self, cast
 
 from portanet.compiler.nodes import Node, arranged, copy
@@ -112,7 +112,11 @@ class Op:
         targets = [target._live() for target in targets]
         # An operand that is also a target must not be overwritten: `share` counts it as another holder.
         given = targets + [Tensor._of(share(operand._live()._value)) for operand in operands]
-        for target, result in zip(targets, self._apply_untaped(given, params, len(targets)), strict=True):
+        if scope.detector is None:
+            results = self._apply_untaped(given, params, len(targets))
+        else:  # not in place, so that an anomaly leaves the targets as they were
+            results = scope.detector.forward("an update", partial(self._apply_untaped, given, params, 0), given)
+        for target, result in zip(targets, results, strict=True):
             target._assign(result._value)
 
     def _apply_untaped(self, operands: Sequence[Tensor], params: dict[str, Hashable], overwrite: int) -> list[Tensor]:

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 from portanet.core.scope import scope
@@ -44,6 +45,12 @@ class Sample(NamedTuple):
     shape: Shape
     device: Device
 
+    def repeated(self, count: int) -> Sample:
+        """`count` draws along a new first axis."""
+        return self._replace(
+            numbers=lambda: np.array([self.numbers() for _ in range(count)]), shape=(count, *self.shape)
+        )
+
 
 class Interpreter:
     """Passes everything on unchanged."""
@@ -77,7 +84,7 @@ def add_entry(derivative: Derivative) -> None:
         Saved(share(results[each]._value), each) if isinstance(each, int) else Saved(share(each._value), each._origin)
         for each in saved
     ]
-    entry = kind(pullback, parents, kept)
+    entry = kind(pullback if scope.detector is None else scope.detector.placed(pullback), parents, kept)
     for at, result in enumerate(results):
         if result._value.dtype.is_float:
             result._origin = Origin(entry, at)

@@ -6,9 +6,9 @@ The written value is swapped for one that notices being read, so no other value 
 import sys
 import warnings
 from collections.abc import Hashable
-from pathlib import Path
 
 from portanet.compiler.nodes import Node
+from portanet.core.callers import users_line
 from portanet.core.values import Stored, Traced, Value
 from portanet.errors import PortanetWarning
 from portanet.layout import Layout
@@ -25,7 +25,6 @@ TEMPORARY = (
     "a transpose, a reshape or a detach() is a new tensor, so the one that it came from did not change; "
     "write to that one, under pn.no_grad() if it is a parameter"
 )
-_LIBRARY = tuple([str(Path(__file__).parents[1] / layer) for layer in ("core", "ops", "graph", "nn", "optim")])
 
 
 class _Alarm:
@@ -37,20 +36,13 @@ class _Alarm:
     is_armed = False
 
     def __init__(self, advice: str) -> None:
-        self._place = _users_line()
+        self._place = users_line()
         self._advice = advice
         self.is_armed = True
 
     def __del__(self) -> None:
-        if self.is_armed and not sys.is_finalizing() and (self._advice != TEMPORARY or _users_line() == self._place):
+        if self.is_armed and not sys.is_finalizing() and (self._advice != TEMPORARY or users_line() == self._place):
             warnings.warn_explicit(f"this write was never read: {self._advice}", PortanetWarning, *self._place)
-
-
-def _users_line() -> tuple[str, int]:
-    frame = sys._getframe()
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_LIBRARY):
-        frame = frame.f_back
-    return frame.f_code.co_filename, frame.f_lineno
 
 
 class _UnreadStored(Stored):

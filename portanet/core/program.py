@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from portanet.compiler import compile_graph, nodes
 from portanet.compiler.memory import Plan, Step, Transfer
-from portanet.compiler.node_ops import HostCallOp
+from portanet.compiler.node_ops import HostCallOp, LoopOp
 from portanet.core import profiler
 from portanet.core.scope import scope
 from portanet.core.stages import Stage, cut_into_stages
@@ -36,6 +36,7 @@ class Program:
             plan, [next(kernels) if isinstance(step.action, KernelSpec) else None for step in plan.steps]
         )
         self._stages = [(stage, device.engine.sequence(stage.calls) if stage.calls else None) for stage in stages]
+        self._bodies = {step.action: Program(step.body, device) for step in plan.steps if step.body is not None}
         self._outputs = [(numbers[output[0]], *output[1:]) for output in plan.outputs]
         self._last_taken = [0] * len(numbers)  # ids of the last run's buffers: reusing them saves rebinding
 
@@ -101,6 +102,9 @@ class Program:
             profiler.record(call.kernel.name, layer or scope.layer, start, time.perf_counter() - start)
 
     def _on_host(self, step: Step, storages: list[Any], buffers: list[Any], offsets: list[int]) -> None:
+        if isinstance(step.action, LoopOp):
+            self._loop(step.action, step.regions, storages, buffers, offsets)
+            return
         *given, (result, _) = step.regions
         if isinstance(step.action, Transfer):
             storages[result] = (self.device.read if step.action.to_host else self.device.upload)(storages[result])
@@ -113,6 +117,37 @@ class Program:
             self.device._read_into([(storages[buffer], offsets[buffer], array) for (buffer, _), array in places])
 
         self.device.write(storages[result], step.action.function(read))
+
+    def _loop(
+        self,
+        loop: LoopOp,
+        regions: Sequence[tuple[int, int]],
+        storages: list[Any],
+        buffers: list[Any],
+        offsets: list[int],
+    ) -> None:
+        """Each step runs the body's program on other slices. Nothing waits for the device."""
+        device, run = self.device, self._bodies[loop].run
+        given, results = regions[: len(loop.inputs)], regions[len(loop.inputs) :]
+        stacked = loop.outputs[loop.carries :]
+        # These stay alive as holders, so the first step overwrites none of them.
+        first = [
+            Stored(storages[buffer], node.dtype, _shifted(node.layout, offsets[buffer] + offset), device)
+            for node, (buffer, offset) in zip((*loop.inputs, *stacked), (*given, *results[loop.carries :]), strict=True)
+        ]
+        moving = [
+            *enumerate(loop.strides, loop.carries),
+            *enumerate([node.layout.size for node in stacked], len(loop.inputs)),
+        ]
+        inputs = [value.view(value.layout) for value in first]
+        for step in loop.steps:
+            for at, stride in moving:
+                inputs[at] = first[at].view(_shifted(first[at].layout, step * stride))
+            inputs[: loop.carries] = run(inputs, ())[: loop.carries]
+        for last, (buffer, _) in zip(inputs, results[: loop.carries], strict=False):
+            if last.layout.size:
+                own = dense_copy(last, last.layout.order) if last.storage.holders > 1 or last.layout.offset else last
+                storages[buffer], buffers[buffer] = own.storage, own.storage.buffer
 
 
 def dense_copy(value: Stored, order: Axes | None = None) -> Stored:

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from portanet.core.anomalies import Detector
     from portanet.core.interpreter import Interpreter
     from portanet.core.offload import Offload
     from portanet.core.precision import Precision
@@ -39,6 +40,8 @@ class Scope(threading.local):
     """How many backward passes are running, one inside another."""
     offload: Offload | None = None
     """The block of `offload_activations` that takes what the tape saves."""
+    detector: Detector | None = None
+    """What checks each result under `detect_anomaly`."""
 
     def set(self, **modes: Any) -> AbstractContextManager[None]:
         return _Setting(modes)

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 from portanet.compiler import compile_graph, nodes
-from portanet.compiler.node_ops import InputOp
+from portanet.compiler.node_ops import InputOp, LoopOp
 from portanet.compiler.nodes import Node
 from portanet.core.free_variables import OutsideReads
 from portanet.core.guards import Guard
@@ -26,7 +26,7 @@ from portanet.dtypes import DType
 from portanet.engines.device import Device
 from portanet.engines.faults import Fault
 from portanet.engines.specs import KernelSpec
-from portanet.errors import TraceError
+from portanet.errors import PortanetError, TraceError
 from portanet.layout import Shape
 
 if TYPE_CHECKING:
@@ -163,6 +163,18 @@ class Trace(Interpreter):
         self.effects += self._last_host_call
         return self.effects[-1]
 
+    def loop(self, op: LoopOp, inputs: Sequence[Node]) -> list[Node]:
+        """The results of a loop. If its body has checks, the loop is one."""
+        if not op.effects:
+            return nodes.loop(op, inputs, after=())[1]
+        anchor, results = nodes.loop(op, inputs, after=self._last_fault_read)
+        self.effects.append(anchor)
+        self._unread_checks.append(anchor)
+        return results
+
+    def refusal(self, action: str, remedy: str) -> PortanetError:
+        return TraceError(f"{action} cannot be replayed, so it is not allowed under jit; {remedy}")
+
     def compile(
         self,
         outputs: Sequence[Value],
@@ -254,11 +266,11 @@ class Trace(Interpreter):
         """An attribute that holds a tensor or None. Replays follow it to whichever tensor it holds then."""
         owner, locate = self._owner(owner)
         if locate is None:
-            return _attribute(owner, name)
+            return tensor_attribute(owner, name)
         if (id(owner), name) not in self.cells:
             label = f"the {name.lstrip('_')} of a {type(owner).__name__}"
-            real = _attribute(locate((), self.found), name)
-            content = self.probe(real, lambda arguments, found: _attribute(locate(arguments, found), name), label)
+            real = tensor_attribute(locate((), self.found), name)
+            content = self.probe(real, lambda arguments, found: tensor_attribute(locate(arguments, found), name), label)
             self.cells[id(owner), name] = Cell(locate, name, content, was_read=True, is_written=False)
         return self.cells[id(owner), name].content
 
@@ -280,7 +292,7 @@ class Trace(Interpreter):
         return live, None if number is None else lambda arguments, found: found[number]
 
 
-def _attribute(owner: object, name: str) -> Tensor | None:
+def tensor_attribute(owner: object, name: str) -> Tensor | None:
     try:
         content = object.__getattribute__(owner, name)
     except AttributeError:
@@ -291,4 +303,4 @@ def _attribute(owner: object, name: str) -> Tensor | None:
 def forbid(action: str, remedy: str) -> None:
     """Raise if a trace is running, since a replay could not repeat `action`."""
     if scope.trace is not None:
-        raise TraceError(f"{action} cannot be replayed, so it is not allowed under jit; {remedy}")
+        raise scope.trace.refusal(action, remedy)

@@ -5,8 +5,6 @@ import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
-import numpy as np
-
 from portanet.core.dispatch import Op, Primitive
 from portanet.core.interpreter import Derivative, Interpreter, Sample, add_entry, join_tape, with_own_entry
 from portanet.core.scope import scope
@@ -109,9 +107,7 @@ class Batching(Interpreter):
         return with_own_entry(self._lifted(x))
 
     def draw(self, sample: Sample, proceed: Callable[[Sample], Tensor]) -> Tensor:
-        size, numbers = self.size, sample.numbers
-        for_each = sample._replace(numbers=lambda: np.array([numbers() for _ in range(size)]))
-        return self.example_of(proceed(for_each._replace(shape=(size, *sample.shape))))
+        return self.example_of(proceed(sample.repeated(self.size))._live())
 
     # Writes
 

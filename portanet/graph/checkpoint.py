@@ -14,6 +14,7 @@ from portanet.core.values import Batched, Level, Value, unbatched
 from portanet.dtypes import bool_
 from portanet.errors import DTypeError
 from portanet.graph.batching import Batching
+from portanet.graph.step import Recorder
 from portanet.graph.trees import leaves
 
 R = TypeVar("R")
@@ -32,7 +33,7 @@ def checkpoint(fn: Callable[..., R], *args: Any, **kwargs: Any) -> R:
         )
     if Symbol.is_in_use and holds_symbol((*args, *kwargs.values())):
         return cast(R, Symbol(checkpoint, (fn, *args), kwargs))
-    if not scope.recording:
+    if not scope.recording or any(isinstance(each, Recorder) for each in scope.interpreters):  # scan recomputes anyway
         return fn(*args, **kwargs)
     journal, start, stack = Journal(), identity_entry(None).serial, scope.interpreters
     levels = [each for each in stack if isinstance(each, Batching)]

@@ -52,7 +52,7 @@ def _compiled(fn: Callable[P, R], *, specializes: bool) -> Callable[P, R]:
 
     def compiled(*args: P.args, **kwargs: P.kwargs) -> R:
         is_symbolic = Symbol.is_in_use and holds_symbol((*args, *kwargs.values()))
-        if scope.interpreters or is_symbolic or not settings.jit_enabled():
+        if scope.interpreters or scope.detector or is_symbolic or not settings.jit_enabled():
             return fn(*args, **kwargs)
         return cast(R, recordings.call(args, kwargs))
 

@@ -72,9 +72,7 @@ def jvp(
     `primals` and `tangents` are tuples of the same form, with an item for each of the function's arguments.
     """
     if not (isinstance(primals, tuple | list) and isinstance(tangents, tuple | list)):
-        raise DTypeError(
-            "jvp: primals and tangents are tuples of arguments; write jvp(f, (x,), (v,))"
-        )
+        raise DTypeError("jvp: primals and tangents are tuples of arguments; write jvp(f, (x,), (v,))")
     call = _of_tensors("jvp", Linearization("jvp", fun, primals, {}, range(len(primals)), has_aux))
     pushed = with_leaves(call.value, call.push_forward(_vectors("jvp", "tangent", tangents, call.arguments)))
     return (call.value, pushed, call.aux) if has_aux else (call.value, pushed)

@@ -11,7 +11,7 @@ from portanet.core.tensor import Tensor
 from portanet.core.transfer import literal
 from portanet.core.values import Batched, Literal, share, unbatched
 from portanet.dtypes import DType, float64
-from portanet.errors import DTypeError, GradientError, ShapeError, TraceError, TransformError
+from portanet.errors import DTypeError, GradientError, ShapeError, TransformError
 from portanet.ops.operands import on_device_of
 from portanet.ops.operation import operation
 from portanet.ops.primitives import cast, copy
@@ -43,9 +43,10 @@ def backward(x: Tensor, cotangent: Tensor | None, *, retain_graph: bool) -> None
         for (leaf, _), gradient in pull_back([(origin, seed)], free=not retain_graph).items():
             assert isinstance(leaf, Leaf)
             if leaf.tensor is None:
-                raise TraceError(
-                    "backward under jit reached a tensor that was computed, with a gradient, outside the function; "
-                    "compute it inside, detach it, or call backward on the function's result"
+                assert scope.trace is not None
+                raise scope.trace.refusal(
+                    "backward() to a tensor that was computed, with a gradient, outside the function",
+                    "compute it inside, detach it, or call backward on the function's result",
                 )
             tensor = leaf.tensor()
             if tensor is not None and tensor._origin is not None and tensor._origin.entry is leaf:

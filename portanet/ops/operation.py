@@ -1,7 +1,7 @@
 """The decorator on every public op. It defers a call on symbolic nodes, and casts operands for mixed precision."""
 
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, Literal, ParamSpec, TypeVar, cast
 
 from portanet.core.parameter import Parameter
@@ -42,7 +42,12 @@ def operation(
                 args = tuple([_read_as(arg, cast_class, slots.compute) for arg in args])
                 kwargs = {name: _read_as(arg, cast_class, slots.compute) for name, arg in kwargs.items()}
             try:
-                result = function(*args, **kwargs)
+                if scope.detector is None:
+                    result = function(*args, **kwargs)
+                else:
+                    result = scope.detector.forward(
+                        function.__name__, partial(function, *args, **kwargs), (args, kwargs)
+                    )
             except UnknownDTypeError as error:  # it is raised where the op's name is not known
                 raise DTypeError(f"{function.__name__}: {error}") from None
             if slots is not None and compute == "picked" and _holds_parameter(*args, *kwargs.values()):

@@ -5,6 +5,8 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
+from portanet.core.dispatch import needs_gradient
+from portanet.core.fused import Fused
 from portanet.core.parameter import Parameter
 from portanet.core.placement import DeviceLike
 from portanet.core.tensor import Tensor
@@ -14,15 +16,16 @@ from portanet.layout import Shape
 from portanet.nn import functional as F
 from portanet.nn import init
 from portanet.nn.functional.dropout import as_probability
-from portanet.nn.functional.recurrent import for_every_step, gru_step, lstm_projection, lstm_step
+from portanet.nn.functional.recurrent import gru_sequence, gru_step, lstm_sequence, lstm_step
 from portanet.nn.module import Module
 from portanet.ops.creation import zeros
 from portanet.ops.joining import concat, stack
 from portanet.ops.operands import as_integer, as_tensor, on_device_of, require
+from portanet.ops.operation import operation
 from portanet.ops.pointwise import FLOATS
 from portanet.ops.primitives import cast
 from portanet.ops.splitting import unstack
-from portanet.ops.views import expand_dims, squeeze
+from portanet.ops.views import expand_dims, squeeze, swapaxes
 
 __all__: list[str] = ["GRU", "LSTM", "GRUCell", "LSTMCell"]
 
@@ -96,26 +99,29 @@ class _Recurrent(Module):
                 )
         return state
 
-    def _run_cell(
-        self, suffix: str, x: Tensor, state: list[Tensor], time_axis: int | None = None, *, backward: bool = False
-    ) -> tuple[list[Tensor], list[Tensor]]:
-        """Each step's h in the order of `x`, and the last state. With no `time_axis`, `x` is a single step."""
+    def _operands(self, suffix: str, x: Tensor, state: list[Tensor]) -> list[Any]:
+        """The projected input, the hidden weight, a GRU's hidden bias or an LSTM's projection, and the state."""
         weight_ih, weight_hh, bias_ih, bias_hh, weight_hr = [getattr(self, name + suffix) for name in _WEIGHTS]
         projected = F.linear(x, weight_ih, bias_ih + bias_hh if self._IS_LSTM and self.bias else bias_ih)
         dtype = float64 if any(each.dtype is float64 for each in state) else projected.dtype
-        weight_hh, bias_hh, weight_hr = [
-            each if each is None else for_every_step(each, dtype) for each in (weight_hh, bias_hh, weight_hr)
-        ]
-        projected, *state = [cast(each, dtype) for each in (projected, *state)]
-        order, outputs = -1 if backward else 1, []
-        for step in [projected] if time_axis is None else unstack(projected, axis=time_axis)[::order]:
-            if self._IS_LSTM:
-                h, c, _ = lstm_step(step, weight_hh, *state)
-                state = [h if weight_hr is None else lstm_projection(h, weight_hr)[0], c]
-            else:
-                state = gru_step(step, weight_hh, bias_hh, *state)[:1]
-            outputs.append(state[0])
-        return outputs[::order], state
+        operands = projected, weight_hh, weight_hr if self._IS_LSTM else bias_hh, *state
+        return [None if each is None else cast(each, dtype) for each in operands]
+
+
+@operation(compute="nothing")
+def _lstm_cell(projected: Tensor, weight: Tensor, projection: None, h: Tensor, c: Tensor) -> list[Tensor]:
+    return lstm_step(projected, weight, h, c)[:2]
+
+
+@operation(compute="nothing")
+def _gru_cell(*operands: Tensor | None) -> list[Tensor]:
+    return gru_step(*operands)[:1]
+
+
+@operation(compute="nothing")
+def _recurrence(sequence: Fused, projected: Tensor, *operands: Tensor | None, is_reversed: bool) -> list[Tensor]:
+    is_taped = needs_gradient([each._live() for each in (projected, *operands) if each is not None])
+    return sequence(projected, *operands, steps=range(len(projected))[:: -1 if is_reversed else 1], is_taped=is_taped)
 
 
 class _Cell(_Recurrent):
@@ -127,9 +133,10 @@ class _Cell(_Recurrent):
     def _step(self, input: Tensor, hx: Any) -> list[Tensor]:
         x = self._input(input, "batch")
         state = self._start(hx, x, x.shape[:-1])
+        cell = _lstm_cell if self._IS_LSTM else _gru_cell
         if x.ndim == 2:
-            return self._run_cell("", x, state)[1]
-        _, state = self._run_cell("", expand_dims(x), [expand_dims(each) for each in state])
+            return cell(*self._operands("", x, state))
+        state = cell(*self._operands("", expand_dims(x), [expand_dims(each) for each in state]))
         return [squeeze(each, 0) for each in state]
 
 
@@ -198,15 +205,18 @@ class _Stack(_Recurrent):
         return [squeeze(each, 1) for each in self._layers(x, state, time_axis)]
 
     def _layers(self, x: Tensor, state: list[Tensor], time_axis: int) -> list[Tensor]:
+        sequence = lstm_sequence if self._IS_LSTM else gru_sequence
         starts = zip(*[unstack(each, axis=0) for each in state], strict=True)
         ends = []
         for layer in range(self.num_layers):
             x = F.dropout(x, self.dropout, self.training) if layer else x
             directions = []
             for direction, suffix in enumerate(self._suffixes(layer)):
-                outputs, end = self._run_cell(suffix, x, list(next(starts)), time_axis, backward=direction == 1)
-                directions.append(stack(outputs, axis=time_axis))
-                ends.append(end)
+                projected, *operands = self._operands(suffix, x, list(next(starts)))
+                projected = swapaxes(projected, 0, time_axis)
+                outputs, *end = _recurrence(sequence, projected, *operands, is_reversed=direction == 1)
+                directions.append(swapaxes(outputs, 0, time_axis))
+                ends.append(end[: len(state)])
             x = concat(directions, axis=2) if self.bidirectional else directions[0]
         return [x, *[stack(each) for each in zip(*ends, strict=True)]]
 
