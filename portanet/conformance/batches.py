@@ -12,7 +12,7 @@ from portanet.conformance.checks import compare
 from portanet.conformance.expectation import MismatchError, expect
 from portanet.conformance.gradients import Objective
 from portanet.conformance.modes import Result, run
-from portanet.conformance.record import Mode
+from portanet.conformance.record import Mode, Record
 from portanet.conformance.records import RECORDS
 from portanet.core.placement import as_device
 from portanet.errors import TransformError
@@ -31,7 +31,7 @@ class Batch:
         self.in_axes = tuple([axis for axis, _ in zip(cycle(in_axes), given)])
         if all(axis is None for axis in self.in_axes):
             self.in_axes = (0,) * len(given)
-        others = iter([each if axis is None else _varied(each) for each, axis in zip(given, self.in_axes, strict=True)])
+        others = iter([each if axis is None else _varied(self.record, each) for each, axis in zip(given, self.in_axes, strict=True)])
         self.calls = [call, call.map(lambda leaf: next(others) if isinstance(leaf, Input) else leaf), call]
         self.inputs = [
             each[0] if axis is None else Input(np.stack([x.values for x in each], axis), each[0].dtype)
@@ -42,13 +42,13 @@ class Batch:
         return pn.vmap(function, self.in_axes, axis_size=len(self.calls))
 
 
-def _varied(x: Input) -> Input:
+def _varied(record: Record, x: Input) -> Input:
     """Other values that the op takes too. Halving keeps order, signs and definiteness, and reversing keeps a range."""
-    if x.operand and x.dtype.kind != "bool":
-        values = x.values / 2 if x.dtype.is_float else x.values // 2
-    else:
-        values = np.flip(x.values)
-    return Input(values, x.dtype, operand=x.operand)
+    if not x.operand:
+        return Input(np.flip(x.values), x.dtype, operand=False)
+    if x.dtype.is_float:
+        return Input(x.values / 2, x.dtype)
+    return x if record.floating else Input(x.values // 2, x.dtype)  # rounding could make a matrix singular
 
 
 def check_batched(name: str, call: Call, in_axes: InAxes, mode: Mode = "eager") -> None:

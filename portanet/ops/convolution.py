@@ -40,18 +40,20 @@ def weight_order(ndim: int) -> Axes:
 @Op
 def convolve(x: Tensor, weight: Tensor, bias: Tensor, *, stencils: Stencils, groups: int) -> Tensor:
     """y, with a bias for each feature."""
-    count = len(stencils)
+    count, shape = len(stencils), (x.shape[0], *[stencil.windows for stencil in stencils], weight.shape[0])
     if groups > 1 and weight.shape[1] == 1:
-        y = _depthwise(_patches(x, stencils, groups), _filters(weight, groups), count)
+        y = reshape(_depthwise(_patches(x, stencils, groups), _filters(weight, groups), count), shape)
+        y = cast(y + cast(bias, y.dtype), x.dtype)
     else:
         axes, filters = tuple(range(3 + 2 * count)), _filters(weight, groups)
         if _has_padded_kernel(x) and order_of(x) == order_of(weight) == tuple(range(x.ndim)):
             # Both lie channels first, so the depth runs that way, and neither is copied.
             axes = (*axes[: 2 + count], axes[-1], *axes[2 + count : -1])
             filters = permute(_grouped(weight, 0, groups), axes=(0, *range(2, 3 + count), 1))
-        y = _groups_last(_contract_patches(x, stencils, groups, axes, filters))
-    y = reshape(y, (x.shape[0], *[stencil.windows for stencil in stencils], weight.shape[0]))
-    return _channels_first(cast(y + cast(bias, y.dtype), x.dtype))
+        # The bias is added in the product's kernel, so that a half-precision sum is rounded once.
+        y = _contract_patches(x, stencils, groups, axes, filters)
+        y = reshape(_groups_last(y + reshape(cast(bias, y.dtype), (groups, 1, y.shape[-1]))), shape)
+    return _channels_first(y)
 
 
 @Op

@@ -31,7 +31,7 @@ def _multiply_examples(a: Tensor, b: Tensor, *, mapped: tuple[bool, bool]) -> Te
     if not mapped[1] and b.ndim == 2:
         return reshape(_product(merge_examples(a), b), (*a.shape[:2], b.shape[1]))
     if not mapped[0] and a.ndim == 2:
-        return _multiply_examples(b.mT, a.mT, mapped=(True, False)).mT
+        return reshape(_product(merge_examples(b.mT), a.mT), (len(b), b.shape[2], len(a))).mT
     batch = (a if mapped[0] else b).shape[:-2]
     a, b = broadcast(a, batch + a.shape[-2:]), broadcast(b, batch + b.shape[-2:])
     return copy(a * b) if a.shape[-1] == 1 else _product(a, b)  # outer products fuse with what reads them

@@ -108,3 +108,9 @@ def test_attention_drops_whole_weights_and_scales_the_others(cpu, run):
 def test_mistakes_are_named(cpu, call, message):
     with pytest.raises(pn.PortanetError, match=message):
         call()
+
+
+def test_a_grouped_sum_in_half_precision_is_rounded_once_after_the_bias(cpu):
+    x, weight, bias = pn.full((1, 4, 2), 1.0), pn.asarray([[[2048.0], [1]]] * 4), pn.full(4, -2048.0)
+    y = nn.functional.conv1d(*[each.astype(pn.float16) for each in (x, weight, bias)], groups=2)
+    assert y.tolist() == [[[1, 1]] * 4]
