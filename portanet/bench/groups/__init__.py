@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatchcase
 
-from portanet.bench.groups import elementwise, gemm, gpu, growth, inference, linalg, memory, ranks, steps
+from portanet.bench.groups import elementwise, gemm, gpu, growth, inference, linalg, memory, ranks, steps, transforms
 from portanet.bench.rows import Row, Shapes
 from portanet.errors import ArgumentError
 
 GROUPS: dict[str, Callable[[Shapes], Iterable[Row]]] = {
     "steps": steps.rows,
     "inference": inference.rows,
+    "transforms": transforms.rows,
     "ranks": ranks.rows,
     "gemm": gemm.rows,
     "bandwidth": elementwise.bandwidth_rows,
