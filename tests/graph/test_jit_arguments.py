@@ -221,12 +221,13 @@ def test_recompiling_warns_and_names_the_argument_and_the_cache_is_bounded():
     assert [warning.filename for warning in caught] == [__file__]
 
 
-def test_the_warning_names_an_argument_whose_shape_changes():
+def test_the_warning_names_an_argument_whose_number_of_axes_changes():
     compiled = pn.jit(lambda fixed, tokens: fixed + tokens.sum())
-    for length in range(1, 8):
-        compiled(vector(1), pn.ones(length))
-    with pytest.warns(pn.PortanetWarning, match="shape or layout of the argument 'tokens'"):
-        compiled(vector(1), pn.ones(8))
+    for axes in range(1, 8):
+        compiled(vector(1), pn.ones((2,) * axes))
+    with pytest.warns(pn.PortanetWarning, match="shape or layout of the argument 'tokens'") as caught:
+        compiled(vector(1), pn.ones((2,) * 8))
+    assert [warning.filename for warning in caught] == [__file__]
 
 
 def test_the_first_calls_arguments_are_not_kept_alive():
