@@ -1,19 +1,19 @@
 """Queues generated kernels: one spec's passes, or a whole sequence that runs again and again."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from itertools import chain, compress
 from operator import itemgetter, methodcaller, ne
 from typing import Any, NamedTuple, cast
 
 import numpy as np
-import pyopencl as cl
 
 from portanet.engines.interface import Buffer, Call, Region, Replay
 from portanet.engines.opencl.common.source import KernelSource
+from portanet.engines.opencl.runtime.invokers import sharing_invokers
 from portanet.engines.opencl.runtime.queue import Built, KernelLaunch, Runtime
 
 _RUNS_BEFORE_BINDING = 2  # binding a kernel costs as much as launching it some tens of times
+_MOST_BOUND_IN_A_RUN = 256  # or a run of thousands of passes, as in an inverse, would stall
 _bytes_of = methodcaller("tobytes")  # unlike the numbers, these tell −0 from 0 and equal themselves if NaN
 
 
@@ -21,8 +21,10 @@ class Passes:
     """The `launch` of one spec, which may queue several OpenCL kernels (passes) in turn."""
 
     def __init__(self, runtime: Runtime, passes: Sequence[tuple[Built, KernelSource]], work: int) -> None:
-        self.passes, self.work, self._runtime = passes, work, runtime
-        self._launches = [_launch_of(built.kernel, source, work) for built, source in passes]
+        self.passes, self._runtime = passes, runtime
+        self.launches = [
+            KernelLaunch(built.kernel, each.global_size, (each.group_size, 1), work) for built, each in passes
+        ]
         self._pickers = [(_picker(each.regions), _picker(each.scalars), each.sizes) for _, each in passes]
 
     def __call__(self, regions: Sequence[Region], scalars: Sequence[np.generic]) -> None:
@@ -31,7 +33,7 @@ class Passes:
             return *chain.from_iterable(pick_regions(regions)), *pick_scalars(scalars), *sizes
 
         with self._runtime.lock:
-            self._runtime.launch(self._launches, arguments)
+            self._runtime.launch(self.launches, arguments)
 
 
 class _Operands(NamedTuple):
@@ -50,8 +52,10 @@ class BoundSequence:
     """
 
     def __init__(self, runtime: Runtime, calls: Sequence[Call], unbound: Replay) -> None:
-        self._runtime, self._calls, self._unbound = runtime, calls, unbound
-        self._runs = 0
+        self._runtime, self._unbound = runtime, unbound
+        self._passes = [each for call in calls for each in _passes(call).passes]
+        self._launches = [each for call in calls for each in _passes(call).launches]
+        self._runs = self._bound = 0  # the passes from `_bound` on still share their kernel objects
         self._operands = [
             _Operands([call.regions[at] for at in each.regions], [call.scalars[at] for at in each.scalars], each.sizes)
             for call in calls
@@ -68,14 +72,6 @@ class BoundSequence:
         # For each item of the `binding` list in `__call__`, the passes to rebind when it changes.
         self._readers = [range(len(self._operands)), *by_buffer.values(), *by_buffer.values(), *by_scalar.values()]
         self._unknown = self._binding = cast(list[object], [None] * len(self._readers))
-
-    @cached_property
-    def _launches(self) -> list[KernelLaunch]:
-        return [
-            _launch_of(Built.of(built.program, source).kernel, source, _passes(call).work)
-            for call in self._calls
-            for built, source in _passes(call).passes
-        ]
 
     def __call__(self, buffers: Sequence[Buffer], offsets: Sequence[int], scalars: Sequence[np.generic]) -> None:
         if self._runs < _RUNS_BEFORE_BINDING:
@@ -99,16 +95,22 @@ class BoundSequence:
         with self._runtime.lock:
             stale = set(chain.from_iterable(compress(self._readers, map(ne, binding, self._binding))))
             self._binding = self._unknown  # in case of an interrupt
+            if self._bound < len(self._passes):
+                stale.update(range(self._bound, len(self._passes)))
+                self._bind_more()
             self._runtime.launch(self._launches, arguments)
             self._binding = binding
+
+    def _bind_more(self) -> None:
+        with sharing_invokers():
+            for built, source in self._passes[self._bound : self._bound + _MOST_BOUND_IN_A_RUN]:
+                own = Built.of(built.program, source).kernel
+                self._launches[self._bound] = self._launches[self._bound]._replace(kernel=own)
+                self._bound += 1
 
 
 def _passes(call: Call) -> Passes:
     return cast(Passes, call.kernel.launch)
-
-
-def _launch_of(kernel: cl.Kernel, source: KernelSource, work: int) -> KernelLaunch:
-    return KernelLaunch(kernel, source.global_size, (source.group_size, 1), work)
 
 
 def _picker(slots: tuple[int, ...]) -> Callable[[Sequence[Any]], Sequence[Any]]:
