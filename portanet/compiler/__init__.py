@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from portanet.compiler.bundles import bundled
 from portanet.compiler.fuse import fuse
 from portanet.compiler.groups import Group
-from portanet.compiler.lower import lower
+from portanet.compiler.lower import Task, lower
 from portanet.compiler.matvec import matvecs_as_reductions
 from portanet.compiler.memory import Plan, donations_of, plan_memory
 from portanet.compiler.node_ops import CheckOp
@@ -30,11 +30,11 @@ def compile_graph(
     *,
     specialize: bool,
     device: DeviceInfo,
-    built: Collection[KernelSpec] = (),
+    built: Collection[KernelSpec] | None = None,
 ) -> Plan:
     """Plan what `outputs` and `effects` need. `donors` maps an output's position to an input that it may overwrite.
 
-    A plan that does not `specialize` still takes those of the specialized kernels `built` that fit it.
+    `built` makes it one of a series of plans whose sizes vary. It takes those of these specialized kernels that fit it.
     """
     printer, roots = Printer(name, inputs), [*map(in_memory, outputs), *effects]
     printer.show("traced", printer.graph(roots))
@@ -49,7 +49,7 @@ def compile_graph(
     groups = fuse(nodes, outputs, device, constants_are_operands=not specialize)
     printer.show("fused", printer.groups(groups))
     groups = order(groups, donations_of(inputs, outputs, donors))
-    tasks = [task for group in groups for task in lower(group, specialize=specialize or _is_built(group, built))]
+    tasks = [task for group in groups for task in _lowered(group, specialize, built)]
     printer.show("ordered and lowered", printer.tasks(tasks))
     may_fault = any(isinstance(node.op, CheckOp) for node in nodes)
     plan = plan_memory(tasks, inputs, scalars, outputs, donors, may_fault=may_fault)
@@ -60,5 +60,9 @@ def compile_graph(
     return plan
 
 
-def _is_built(group: Group, built: Collection[KernelSpec]) -> bool:
-    return bool(built) and all(task.action in built for task in lower(group, specialize=True))
+def _lowered(group: Group, specialize: bool, built: Collection[KernelSpec] | None) -> list[Task]:
+    if built:
+        tasks = lower(group, specialize=True)
+        if all(task.action in built for task in tasks):
+            return tasks
+    return lower(group, specialize=specialize, sizes_vary=built is not None)

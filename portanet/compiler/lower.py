@@ -45,8 +45,8 @@ class Task:
     is_copy: bool = False
 
 
-def lower(group: Group, *, specialize: bool) -> list[Task]:
-    anchor, kernel = group.anchor, _KernelBuilder(specialize, group.site)
+def lower(group: Group, *, specialize: bool, sizes_vary: bool = False) -> list[Task]:
+    anchor, kernel = group.anchor, _KernelBuilder(specialize, sizes_vary, group.site)
     if group.body is None:
         assert anchor is not None
         return _lower_without_epilogue(anchor, group, kernel)
@@ -79,10 +79,10 @@ def _lower_without_epilogue(node: Node, group: Group, kernel: "_KernelBuilder") 
         case ops.ScatterOp(axis, accumulate):
             target, indices, updates = map(kernel.operand, (node, *node.inputs[1:]))
             scatter = ScatterSpec(node.inputs[1].shape, axis, node.shape[axis], target, indices, updates, accumulate)
-            return [*_copy_target(node, kernel.specialize), kernel.task(scatter, [node])]
+            return [*_copy_target(node, kernel), kernel.task(scatter, [node])]
         case ops.InsertOp(place) if group.prologue:
             program = kernel.program(group.prologue, stores=[(node.inputs[1], node, place)])
-            return [*_copy_target(node, kernel.specialize), kernel.task(_map_spec(program), [node])]
+            return [*_copy_target(node, kernel), kernel.task(_map_spec(program), [node])]
         case ops.KernelOp(build, results, parts):
             # A result that nothing reads still needs a buffer.
             used = {ops.ResultOp(0): node} | {each.op: each for each in group.results}
@@ -94,9 +94,9 @@ def _lower_without_epilogue(node: Node, group: Group, kernel: "_KernelBuilder") 
     raise AssertionError(f"{node.op} is not an anchor")
 
 
-def _copy_target(write: Node, specialize: bool) -> list[Task]:
+def _copy_target(write: Node, like: "_KernelBuilder") -> list[Task]:
     """A write changes a copy of its target. The planner drops the copy if the target's buffer can be reused."""
-    target, kernel = write.inputs[0], _KernelBuilder(specialize, write.site)
+    target, kernel = write.inputs[0], _KernelBuilder(like.specialize, like.sizes_vary, write.site)
     if isinstance(target.base.op, ops.UndefinedOp):
         return []
     spec = _map_spec(kernel.program(Loop(write.shape), stores=[(target, write, write.layout)]))
@@ -106,14 +106,14 @@ def _copy_target(write: Node, specialize: bool) -> list[Task]:
 class _KernelBuilder:
     """Hands out one kernel's region and scalar slots."""
 
-    def __init__(self, specialize: bool, site: Site) -> None:
-        self.specialize = specialize
+    def __init__(self, specialize: bool, sizes_vary: bool, site: Site) -> None:
+        self.specialize, self.sizes_vary = specialize, sizes_vary
         self._site = site
         self._regions: list[tuple[Node, int]] = []
         self._scalars: list[Node | np.generic] = []
 
     def task(self, spec: KernelSpec, writes: Sequence[Node], **details: Any) -> Task:
-        spec = replace(spec, specialize=self.specialize)
+        spec = replace(spec, specialize=self.specialize, sizes_vary=self.sizes_vary)
         return Task(spec, self._regions, self._scalars, writes, self._site, **details)
 
     def operand(self, node: Node, layout: Layout | None = None) -> Operand:

@@ -162,7 +162,7 @@ class Trace:
         donors: Mapping[int, int],
         *,
         specialize: bool,
-        built: Collection[KernelSpec] = (),
+        built: Collection[KernelSpec] | None = None,
     ) -> Program | None:
         """None if no tensor was involved. `donors` maps an output to the input whose buffer it may overwrite."""
         device = self.device or next((value.device for value in outputs), None)

@@ -22,7 +22,8 @@ def with_epilogue(
     layout = contiguous(spec.epilogue.shape)
     product = Load(Operand(-1, spec.dtype, layout.strides))  # in the workspace, which is the last region
     steps = tuple(product if isinstance(step, Accumulator) else step for step in spec.epilogue.instructions)
-    (finish,) = engine.compile([MapSpec(replace(spec.epilogue, instructions=steps), specialize=spec.specialize)])
+    program = replace(spec.epilogue, instructions=steps)
+    (finish,) = engine.compile([MapSpec(program, specialize=spec.specialize, sizes_vary=spec.sizes_vary)])
     if finish.workspace:
         raise EngineError("with_epilogue needs the workspace for the product, so the engine's maps must ask for none")
 

@@ -27,9 +27,12 @@ def identity(reduction: Reduction, dtype: DType) -> float:
 
 @dataclass(frozen=True, slots=True)
 class KernelSpec:
-    """`specialize` is a hint: this very spec will run many times, so code for its shapes alone is worth compiling."""
+    """Its two fields are hints, of which at most one is set."""
 
     specialize: bool = field(default=False, kw_only=True)
+    """This very spec will run many times, so code for its shapes alone is worth compiling."""
+    sizes_vary: bool = field(default=False, kw_only=True)
+    """Specs that differ only in their sizes will follow, so code that serves them all is better than the fastest."""
 
     @property
     def name(self) -> str:

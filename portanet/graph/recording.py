@@ -151,7 +151,7 @@ class Recording:
         self._first_residual = len(outputs)
         self._has_writes = bool(self._cells) or any(each.handle < len(self._probes) for each in self._changes)
         outputs += self._tape.residuals
-        self._program = trace.compile(outputs, donors, specialize=self.is_specialized, built=built or ())
+        self._program = trace.compile(outputs, donors, specialize=self.is_specialized, built=built)
 
     def match(self, arguments: Sequence[Tensor]) -> list[Any] | None:
         """What the probes find for a call, or None if this recording does not apply to it."""
