@@ -28,11 +28,9 @@ class Schedule(ABC, Generic[Source]):
                 return [self._map(spec, program)], 0
             case ReduceSpec() | RowSpec():
                 rows = Rows(spec)
-                span = self.part_length(rows)
-                passes, workspace = rows.passes(-(-rows.length // span))
-                return [self.row_pass(rows, each, span) for each in passes], workspace
+                return self._row_passes(rows, self.part_length(rows))
             case MatmulSpec() if 1 in spec.epilogue.shape[-2:]:  # each number is used once, so tiles would be a waste
-                return self.kernels(_as_reduction(spec))
+                return self.kernels(as_reduction(spec))
             case MatmulSpec():
                 return self.product(spec)
             case GatherSpec():
@@ -60,6 +58,10 @@ class Schedule(ABC, Generic[Source]):
     @abstractmethod
     def product(self, spec: MatmulSpec) -> tuple[list[Source], int]:
         """The kernels of a matrix product, and the bytes of their workspace."""
+
+    def _row_passes(self, rows: Rows, span: int) -> tuple[list[Source], int]:
+        passes, workspace = rows.passes(-(-rows.length // span))
+        return [self.row_pass(rows, each, span) for each in passes], workspace
 
     def _map(self, spec: MapSpec, program: ScalarProgram) -> Source:
         def body(writer: KernelWriter, point: Point) -> list[str]:
@@ -98,14 +100,15 @@ class Schedule(ABC, Generic[Source]):
         return self.for_each(spec, others, body, vectorize=_moves_whole_rows(spec), cost=spec.shape[spec.axis])
 
 
-def _as_reduction(spec: MatmulSpec) -> ReduceSpec:
+def as_reduction(spec: MatmulSpec) -> ReduceSpec:
     """The same results, each as the sum of its products."""
     (*a_batch, a_row, a_deep), (*b_batch, b_deep, b_column) = spec.a.strides, spec.b.strides
     outer = (*a_batch, a_row, 0), (*b_batch, 0, b_column)
     kept, (a_kept, b_kept, *others) = coalesce(spec.epilogue.shape, [*outer, *spec.epilogue.strides()])
     a, b = replace(spec.a, strides=(*a_kept, a_deep)), replace(spec.b, strides=(*b_kept, b_deep))
     terms = ScalarProgram((*kept, spec.depth), (Load(a), Load(b), Apply("multiply", spec.dtype, (0, 1))))
-    return ReduceSpec("add", terms, spec.epilogue.over(kept, others), specialize=spec.specialize)
+    epilogue = spec.epilogue.over(kept, others)
+    return ReduceSpec("add", terms, epilogue, specialize=spec.specialize, sizes_vary=spec.sizes_vary)
 
 
 def _moves_whole_rows(spec: GatherSpec | ScatterSpec) -> bool:

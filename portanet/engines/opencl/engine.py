@@ -16,6 +16,7 @@ from portanet.engines.disk_cache import DiskCache
 from portanet.engines.interface import Buffer, Call, ComputeEngine, DeviceInfo, Download, Kernel, Replay
 from portanet.engines.opencl.common.schedule import OpenCLSchedule
 from portanet.engines.opencl.common.source import KernelSource
+from portanet.engines.opencl.common.spares import Spares
 from portanet.engines.opencl.cpu.schedule import CpuSchedule
 from portanet.engines.opencl.gpu.capabilities import claimed_by
 from portanet.engines.opencl.gpu.probes import Probes
@@ -56,6 +57,7 @@ class OpenCLEngine(ComputeEngine):
         self.device = device
         self._given_queue = queue
         self._functions: LruCache[tuple[str, str], Function] = LruCache(256)
+        self._spares = Spares()
         self._argument_limit: int = device.max_parameter_size
         identity, self._schedule = identity_of(device), _schedule_for(device)
         self._tuning = DiskCache("tuning", "\n".join([*identity, type(self._schedule).__name__]))
@@ -196,7 +198,9 @@ class OpenCLEngine(ComputeEngine):
 
     def _compile(self, specs: Sequence[KernelSpec], schedule: OpenCLSchedule) -> list[Kernel]:
         written = [self._write(spec, schedule) for spec in specs]
-        built = iter(self.runtime.build([source for sources, _ in written for source in sources]))
+        spares = self._spares.due(specs, [sources for sources, _ in written], schedule)
+        spares = [each for each in spares if each.argument_bytes <= self._argument_limit]
+        built = iter(self.runtime.build([source for sources, _ in written for source in sources] + spares))
         kernels: dict[KernelSpec, Kernel] = {}
         too_wide: dict[int, list[KernelSpec]] = {}
         for spec, (sources, workspace) in zip(specs, written, strict=True):
@@ -214,7 +218,7 @@ class OpenCLEngine(ComputeEngine):
     def _write(self, spec: KernelSpec, schedule: OpenCLSchedule) -> tuple[list[KernelSource], int]:
         sources, workspace = schedule.kernels(spec)
         if any(source.argument_bytes > self._argument_limit for source in sources):  # too many strides to pass
-            return schedule.kernels(replace(spec, specialize=True))
+            return schedule.kernels(replace(spec, specialize=True, sizes_vary=False))
         return sources, workspace
 
 

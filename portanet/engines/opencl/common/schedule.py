@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 from math import prod
 
 from portanet.engines import codegen
-from portanet.engines.codegen import WORKSPACE, KernelWriter, Point, can_vectorize
+from portanet.engines.codegen import WORKSPACE, KernelWriter, Point, Rows, can_vectorize
+from portanet.engines.codegen.schedule import as_reduction
 from portanet.engines.opencl.common.matmul import Product, ProductSpec
 from portanet.engines.opencl.common.source import KernelSource
 from portanet.engines.opencl.common.triangular import cholesky, substitute
@@ -21,7 +22,7 @@ from portanet.engines.optional_specs import (
     TriangularSolveSpec,
 )
 from portanet.engines.scalar import Accumulator, Operand, ScalarProgram, Store
-from portanet.engines.specs import KernelSpec
+from portanet.engines.specs import KernelSpec, MatmulSpec, ReduceSpec
 from portanet.engines.tuning import Case, Tiles
 from portanet.layout import contiguous
 
@@ -55,7 +56,30 @@ class OpenCLSchedule(codegen.Schedule[KernelSource]):
                 return [self.for_each(spec, (batch, columns), substitute(spec), vectorize=True, cost=cost)], 0
         return super().kernels(spec)
 
+    def spares(self, spec: KernelSpec) -> list[KernelSource]:
+        """Kernels that `spec` would need at other sizes, where no one kernel suits them all. They are never launched.
+
+        Here, those are the kernels for work that is split into parts, and for work that is not.
+        """
+        match spec:
+            case MatmulSpec() if 1 in spec.epilogue.shape[-2:]:
+                return self.spares(as_reduction(spec))
+            case MatmulSpec() | ContractionSpec() | PaddedContractionSpec() if spec.dtype.is_float:
+                depth = Product(spec, self.writer(spec)).depth
+                return [each for span in (depth, -(-depth // 2)) for each in self._product_passes(spec, span)[0]]
+            case ReduceSpec() | RowSpec():
+                rows = Rows(spec)
+                # Contiguous rows, as in a norm, are split only if they are both few and very long.
+                if rows.count == 1 or not rows.terms_adjoin or self.part_length(rows) < rows.length:
+                    spans = rows.length, -(-rows.length // 2)
+                    return [each for span in spans for each in self._row_passes(rows, span)[0]]
+        return []
+
     def product(self, spec: ProductSpec) -> tuple[list[KernelSource], int]:
+        whole = Product(spec, self.writer(spec))
+        return self._product_passes(spec, self.depth_of_a_part(whole) if spec.dtype.is_float else whole.depth)
+
+    def _product_passes(self, spec: ProductSpec, span: int) -> tuple[list[KernelSource], int]:
         """Split-K: a product with few results is cut along its depth, and a second kernel adds up the parts.
 
             [ A0 | A1 | A2 ] @ [ B0 ]   ->   workspace: A0 B0, A1 B1, A2 B2   ->   their sum, and the epilogue
@@ -65,7 +89,6 @@ class OpenCLSchedule(codegen.Schedule[KernelSource]):
         Source: github.com/NVIDIA/cutlass, media/docs/efficient_gemm.md
         """
         whole = Product(spec, self.writer(spec))
-        span = self.depth_of_a_part(whole) if spec.dtype.is_float else whole.depth
         shape, parts = spec.epilogue.shape, -(-whole.depth // span)
         if parts == 1:
             return [self.matmul(whole)], 0

@@ -180,7 +180,10 @@ class Blocking:
         if self._converts_a:
             return False
         if product.a_is_k_major:
-            return not (self.tiles.packs_aliased_rows and product.a_row_bytes % _PAGE == 0)
+            # The pitch of rows with gaps between them, as in `x[:, 0]`, may be whole pages at just a few sizes.
+            has_gaps = product.a_row_bytes != product.depth * product.spec.a.dtype.itemsize
+            is_aliased = product.a_row_bytes % _PAGE == 0 and not (product.spec.sizes_vary and has_gaps)
+            return not (self.tiles.packs_aliased_rows and is_aliased)
         # Each step down a column is another cache line, so packing pays as soon as a few panels share it.
         return product.writer.specialize and block.columns <= 2 * self._tile_vectors * self._lanes
 

@@ -24,7 +24,8 @@ _LONG_ROW, _ACCUMULATORS = 512, 2
 
 def lanes_share_a_row(rows: Rows, lanes: int) -> bool:
     """Rows that are shorter than a vector are better gathered, one into each lane."""
-    return rows.terms_adjoin and not rows.reduced[-1] < lanes <= rows.kept[-1]
+    fills_the_lanes = rows.kept[-1] >= (2 if rows.spec.sizes_vary else lanes)
+    return rows.terms_adjoin and not (rows.reduced[-1] < lanes and fills_the_lanes)
 
 
 def terms_are_streams(rows: Rows) -> bool:
@@ -107,7 +108,8 @@ class RowLoops:
         writer, dtype = self.writer, self.rows.dtype
         lanes, is_shared = self.lanes if sweep.can_vectorize else 1, lanes_share_a_row(self.rows, self.lanes)
         term_lanes = lanes if is_shared and not sweep.combines_parts else 1
-        alternates = term_lanes > 1 and sweep.totals and sweep.shape[0] == self.rows.length >= _LONG_ROW
+        is_long = sweep.shape[0] == self.rows.length >= _LONG_ROW and not self.rows.spec.sizes_vary
+        alternates = term_lanes > 1 and sweep.totals and is_long
 
         def some_rows(rows: list[list[str]], width: int) -> list[str]:
             """Sweep a chunk of `rows`, or if `width` > 1, of the `width` rows from `rows[0]` on, one in each lane."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from math import isqrt, prod
 
 from portanet.engines.codegen import Body, KernelWriter, Pass, Point, Rows, walk
-from portanet.engines.opencl.common.attention import AnyAttentionSpec
+from portanet.engines.opencl.common.attention import AnyAttentionSpec, with_lengths
 from portanet.engines.opencl.common.dialect import OpenCLDialect
 from portanet.engines.opencl.common.matmul import Product
 from portanet.engines.opencl.common.schedule import OpenCLSchedule
@@ -59,15 +59,20 @@ class CpuSchedule(OpenCLSchedule):
             return attention_kernels(self, spec)
         return super().kernels(spec)
 
+    def spares(self, spec: KernelSpec) -> list[KernelSource]:
+        if isinstance(spec, AnyAttentionSpec):  # a block is one vector of rows, or two
+            lengths = self._lanes, 2 * self._lanes
+            return [each for length in lengths for each in self.kernels(with_lengths(spec, length))[0]]
+        return super().spares(spec)
+
     def writer(self, spec: KernelSpec) -> KernelWriter:
-        dialect = OpenCLDialect(
-            inlines_exp=True, streams=isinstance(spec, MapSpec | RowSpec) and self._is_huge(spec.program.shape)
-        )
+        streams = isinstance(spec, MapSpec | RowSpec) and self._is_huge(spec, spec.program.shape)
+        dialect = OpenCLDialect(inlines_exp=True, streams=streams)
         return KernelWriter(dialect, specialize=spec.specialize, hoist=True)
 
     def for_each(self, spec: KernelSpec, shape: Shape, body: Body, *, vectorize: bool, cost: int = 1) -> KernelSource:
         writer, lanes, size = self.writer(spec), self._lanes_for(spec, shape) if vectorize else 1, prod(shape)
-        steps = spec.program.instructions if isinstance(spec, MapSpec) and self._is_huge(shape) else ()
+        steps = spec.program.instructions if isinstance(spec, MapSpec) and self._is_huge(spec, shape) else ()
         reads = [step.operand for step in steps if isinstance(step, Load)]
 
         def visit(coordinates: list[str], width: int) -> list[str]:
@@ -88,7 +93,8 @@ class CpuSchedule(OpenCLSchedule):
         """A long dependency chain, as in `exp`, is bound by latency, which two vectors at once help to hide."""
         steps = spec.program.instructions if isinstance(spec, MapSpec) else ()
         waits = any(isinstance(step, Apply) and step.primitive in _LONG_CHAINS for step in steps)
-        return min(2 * self._lanes, _WIDEST_VECTOR) if waits and shape[-1] >= _SHORTEST_ROW_OF_PAIRS else self._lanes
+        is_long = len(shape) == 1 if spec.sizes_vary else shape[-1] >= _SHORTEST_ROW_OF_PAIRS
+        return min(2 * self._lanes, _WIDEST_VECTOR) if waits and is_long else self._lanes
 
     def part_length(self, rows: Rows) -> int:
         """A row is split into parts only if rows are too few for the cores, or so long that a sum would lose digits."""
@@ -103,19 +109,21 @@ class CpuSchedule(OpenCLSchedule):
         shares = -(-self.work_items // work.parts)
         share = max(_ELEMENTS_WORTH_A_THREAD // cost, -(-rows.count // shares))
         writer, distance, interleaved, unrolled = self.writer(rows.spec), 0, 1, 1
-        is_large = rows.count * rows.length > self.most_cached // _CACHE_PER_CORE
+        sizes_vary = rows.spec.sizes_vary  # then the loops are those for large sizes, which take most of the time
+        is_large = sizes_vary or rows.count * rows.length > self.most_cached // _CACHE_PER_CORE
         if lanes_share_a_row(rows, self._lanes):
             block_rows = _ELEMENTS_IN_L1 // min(span, rows.length)
-            if rows.length <= min(span, LONGEST_KEPT_ROW) and rows.reduced[-1] == rows.length >= _SHORTEST_KEPT_ROW:
+            is_worth_keeping = rows.reduced[-1] == rows.length and (sizes_vary or rows.length >= _SHORTEST_KEPT_ROW)
+            if rows.length <= min(span, LONGEST_KEPT_ROW) and is_worth_keeping:
                 work = rows.remembering(MOST_KEPT_VALUES)
                 block_rows = 1 if any(sweep.keeps for sweep in work.sweeps) else block_rows
             streams = sum(any(each.strides[: len(rows.kept)]) for each in work.sweeps[0].reads)
-            is_plain = len(work.sweeps) == 1 and not work.sweeps[0].before.gives and rows.count >= STREAMS
-            if is_plain and is_large:
+            is_plain = len(work.sweeps) == 1 and not work.sweeps[0].before.gives
+            if is_plain and is_large and rows.count >= (2 if sizes_vary else STREAMS):
                 # Such as a product with a vector. Memory serves several streams faster than one.
                 interleaved = -(-STREAMS // max(streams, 1))
                 share, block_rows = round_up(share, interleaved), MOST_ROWS_IN_A_BLOCK
-            elif self._is_huge(rows.kept + rows.reduced):
+            elif self._is_huge(rows.spec, rows.kept + rows.reduced):
                 # With several sweeps, the next block comes in during this one.
                 distance = min(max(block_rows, 1) * rows.length, _ELEMENTS_IN_L2 // 4) if len(work.sweeps) > 1 else 0
                 distance = max(distance, _PREFETCH_DISTANCE)
@@ -124,7 +132,7 @@ class CpuSchedule(OpenCLSchedule):
             share = round_up(max(share, min(widest, MOST_ROWS_IN_A_BLOCK)), self._lanes)
             rows_in_l2 = round_up(max(_ELEMENTS_IN_L2 // cost, 4 * self._lanes), self._lanes)
             block_rows = rows_in_l2 if rows.sweep_count > 1 else share
-            if is_large and len(work.sweeps) == 1 and terms_are_streams(rows):
+            if is_large and len(work.sweeps) == 1 and (sizes_vary or terms_are_streams(rows)):
                 unrolled = STREAMS
         block_rows = min(max(block_rows, 1), MOST_ROWS_IN_A_BLOCK)
         loops = RowLoops(rows, writer, self._lanes, distance, interleaved, unrolled)
@@ -150,5 +158,5 @@ class CpuSchedule(OpenCLSchedule):
     ) -> KernelSource:
         return finish_kernel(spec.name, writer, body, groups=groups, group_size=size, index_type="long")
 
-    def _is_huge(self, shape: Shape) -> bool:
-        return prod(shape) > self.most_cached
+    def _is_huge(self, spec: KernelSpec, shape: Shape) -> bool:
+        return not spec.sizes_vary and prod(shape) > self.most_cached

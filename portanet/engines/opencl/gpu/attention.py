@@ -1,6 +1,6 @@
 """Chooses the tiles of FlashAttention, which `kernels/attention_common.cl` explains, and fills its kernels in."""
 
-from math import prod
+from math import inf, prod
 from typing import NamedTuple
 
 from portanet.dtypes import bfloat16, bool_, float16, uint32
@@ -185,11 +185,12 @@ class _GpuAttentionWriter:
         )
         blocks = prod(given.batch) * -(-self._m_count // tiles.block_m)
         # Smaller blocks, where there are too few to fill the device, or half of one would be padding.
-        if blocks < gpu.multiprocessors or 2 * self._m_count <= tiles.block_m:
+        m_count, n_count = (inf, inf) if self._spec.sizes_vary else (self._m_count, self._n_count)
+        if blocks < gpu.multiprocessors or 2 * m_count <= tiles.block_m:
             tiles = tiles._replace(warp_rows=unit.rows)
-        while tiles.warps > 1 and 2 * self._m_count <= tiles.block_m:
+        while tiles.warps > 1 and 2 * m_count <= tiles.block_m:
             tiles = tiles._replace(warps=tiles.warps // 2)
-        if self._n_count <= tiles.block_n // 2:
+        if n_count <= tiles.block_n // 2:
             tiles = tiles._replace(block_n=max(tiles.block_n // 2, unit.columns))
         least = {
             "slab": max(unit.depth, 4),

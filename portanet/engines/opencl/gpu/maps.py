@@ -15,9 +15,10 @@ _SHORTEST_RAGGED_ROW = 32  # in shorter ones, too many vectors would straddle tw
 
 def draft(gpu: GpuTarget, spec: KernelSpec, shape: Shape, body: Body, *, vectorize: bool) -> Draft:
     """Vectors start at every fourth point in row-major order, so they are aligned even if rows have an odd length."""
-    writer, size, is_ragged = gpu.writer(spec), prod(shape), shape[-1] % LANES != 0
+    writer, size, is_ragged = gpu.writer(spec), prod(shape), spec.sizes_vary or shape[-1] % LANES != 0
     has_long_rows = not is_ragged or shape[-1] >= _SHORTEST_RAGGED_ROW
-    lanes = LANES if vectorize and has_long_rows and size > gpu.multiprocessors * ITEMS_PER_MULTIPROCESSOR else 1
+    has_plenty = has_long_rows and size > gpu.multiprocessors * ITEMS_PER_MULTIPROCESSOR
+    lanes = LANES if vectorize and (has_plenty or (spec.sizes_vary and size > 1)) else 1
     points = writer.size("points", size)
     locate, coordinates = unravel(writer, "at", shape, "i")
     work = body(writer, Point(coordinates, lanes))

@@ -71,7 +71,8 @@ def _team(gpu: GpuTarget, rows: Rows) -> _Team:
     if rows.length < _SHORTEST_SHARED_ROW:
         return _Team(1)
     if not rows.terms_adjoin:  # a larger team reads shorter runs of memory, but makes more groups
-        has_few_rows = rows.count < 32 * gpu.multiprocessors and rows.length <= 32 * _STEPS_WORTH_A_PASS
+        is_short = rows.spec.sizes_vary or rows.length <= 32 * _STEPS_WORTH_A_PASS
+        has_few_rows = rows.count < 32 * gpu.multiprocessors and is_short
         return _Team(min(32 if has_few_rows or rows.count < 16 else 8, gpu.group_size))
     # Rows at odd addresses are better read singly: the loads coalesce, and `_sweep` keeps as many in flight.
     along = [each.strides for each in rows.operands if each.strides[-1] == 1]

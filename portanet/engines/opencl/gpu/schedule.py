@@ -1,5 +1,7 @@
 """The schedule for GPUs: a work-item a point, coalesced reads, and cooperation through local memory."""
 
+from dataclasses import replace
+
 from portanet.dtypes import float16, float32
 from portanet.engines.axis_specs import PoolSpec, ScanSpec, SortSpec
 from portanet.engines.codegen import Body, Pass, Rows
@@ -8,6 +10,7 @@ from portanet.engines.opencl.common.matmul import Product
 from portanet.engines.opencl.common.source import KernelSource
 from portanet.engines.opencl.gpu import attention, bundles, decoding, maps, pooling, products, scan, scatter, sort
 from portanet.engines.opencl.gpu import rows as row_kernels
+from portanet.engines.opencl.gpu.lines import with_length
 from portanet.engines.opencl.gpu.products import ProductTiles
 from portanet.engines.opencl.gpu.target import GpuTarget
 from portanet.engines.opencl.gpu.tuned import default_tiles
@@ -15,6 +18,8 @@ from portanet.engines.optional_specs import AttentionSpec, BundleSpec, PaddedCon
 from portanet.engines.specs import KernelSpec, ScatterSpec
 from portanet.engines.tuning import Case
 from portanet.layout import Shape
+
+_ENDLESS = 1 << 16
 
 
 class GpuSchedule(GpuTarget):
@@ -39,6 +44,16 @@ class GpuSchedule(GpuTarget):
             case ScatterSpec(shape, axis) if shape[axis] > scatter.LONGEST_UNSORTED:
                 return scatter.kernels(self, spec)
         return super().kernels(spec)
+
+    def spares(self, spec: KernelSpec) -> list[KernelSource]:
+        if isinstance(spec, ScatterSpec):  # serial, and sorted with every kind of pass
+            shapes = [with_length(spec.shape, spec.axis, length) for length in (scatter.LONGEST_UNSORTED, _ENDLESS)]
+            return [each for shape in shapes for each in self.kernels(replace(spec, shape=shape))[0]]
+        # Tiles and teams depend on whether the work fills the device.
+        filled, idle = replace(self, compute_units=1), replace(self, compute_units=_ENDLESS)
+        if isinstance(spec, AnyAttentionSpec):
+            return attention.kernels(filled, spec) + attention.kernels(idle, spec)
+        return super(GpuSchedule, filled).spares(spec) + super(GpuSchedule, idle).spares(spec)
 
     def for_each(self, spec: KernelSpec, shape: Shape, body: Body, *, vectorize: bool, cost: int = 1) -> KernelSource:
         return maps.draft(self, spec, shape, body, vectorize=vectorize).alone(self)
