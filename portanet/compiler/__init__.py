@@ -2,10 +2,10 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
+from portanet.compiler.any_size import lower_for_any_size
 from portanet.compiler.bundles import bundled
 from portanet.compiler.fuse import fuse
-from portanet.compiler.groups import Group
-from portanet.compiler.lower import Task, lower
+from portanet.compiler.lower import lower
 from portanet.compiler.matvec import matvecs_as_reductions
 from portanet.compiler.memory import Plan, donations_of, plan_memory
 from portanet.compiler.node_ops import CheckOp
@@ -49,7 +49,10 @@ def compile_graph(
     groups = fuse(nodes, outputs, device, constants_are_operands=not specialize)
     printer.show("fused", printer.groups(groups))
     groups = order(groups, donations_of(inputs, outputs, donors))
-    tasks = [task for group in groups for task in _lowered(group, specialize, built)]
+    if built is None:
+        tasks = [task for group in groups for task in lower(group, specialize=specialize)]
+    else:
+        tasks = lower_for_any_size(groups, built)
     printer.show("ordered and lowered", printer.tasks(tasks))
     may_fault = any(isinstance(node.op, CheckOp) for node in nodes)
     plan = plan_memory(tasks, inputs, scalars, outputs, donors, may_fault=may_fault)
@@ -58,11 +61,3 @@ def compile_graph(
         plan = bundled(plan, len(inputs), device.max_operands)
         printer.show("bundled plan", printer.plan(plan))
     return plan
-
-
-def _lowered(group: Group, specialize: bool, built: Collection[KernelSpec] | None) -> list[Task]:
-    if built:
-        tasks = lower(group, specialize=True)
-        if all(task.action in built for task in tasks):
-            return tasks
-    return lower(group, specialize=specialize, sizes_vary=built is not None)

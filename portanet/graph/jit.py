@@ -1,9 +1,11 @@
 """`pn.jit`: caches a function's compiled traces, and picks the one whose key and guards match each call."""
 
+import gc
 import inspect
 import warnings
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Iterator
+from contextlib import contextmanager
 from functools import partial, update_wrapper
 from typing import Any, ParamSpec, TypeAlias, TypeVar, cast
 from weakref import WeakValueDictionary
@@ -34,21 +36,22 @@ _MODES = (
 )
 
 
-def jit(fn: Callable[P, R]) -> Callable[P, R]:
+def jit(fn: Callable[P, R], *, specialize: bool | None = None) -> Callable[P, R]:
     """`fn`, traced once for each kind of call and then replayed as fused kernels.
 
     The result is `fn`'s, within rounding, and is differentiable. Tensors that `fn` reads or writes are found and
     followed, as are optimizers' hyperparameters. If a global, a closure's variable or an attribute that it read has
     changed, it is traced again. So it is for a new size, but then with kernels that serve every size. docs/jit.md has
     the rules.
+
+    Args:
+        specialize: True builds kernels for each shape, and False only kernels for any size. Either makes a call's
+            rounding independent of the calls before it. By default the first shape has its own kernels, as do those
+            that recur for long.
     """
     if not callable(fn):
         raise DTypeError(f"jit: expected a function or a module, not {type(fn).__name__}")
-    return _compiled(fn, specializes=True)
-
-
-def _compiled(fn: Callable[P, R], *, specializes: bool) -> Callable[P, R]:
-    recordings = _Recordings(fn, specializes)
+    recordings = _Recordings(fn, specialize)
 
     def compiled(*args: P.args, **kwargs: P.kwargs) -> R:
         is_symbolic = Symbol.is_in_use and holds_symbol((*args, *kwargs.values()))
@@ -59,12 +62,12 @@ def _compiled(fn: Callable[P, R], *, specializes: bool) -> Callable[P, R]:
     return update_wrapper(compiled, fn, updated=())
 
 
-_for_any_size = partial(_compiled, specializes=False)
+_for_any_size = partial(jit, specialize=False)
 
 
 class _Recordings:
-    def __init__(self, fn: Callable[..., Any], specializes: bool) -> None:
-        self._fn, self._specializes = fn, specializes
+    def __init__(self, fn: Callable[..., Any], specialize: bool | None) -> None:
+        self._fn, self._specialize = fn, specialize
         self._latest_first: list[_Entry] = []
         self._has_overflowed = False  # whether there have been more sizes than are kept
         self._causes: Counter[str] = Counter()  # of each compilation after the first
@@ -79,7 +82,7 @@ class _Recordings:
         key = (*modes, *given, tuple(kwargs))
         for entry in self._latest_first:  # replaced, never changed, so that threads need no lock
             if entry[0] == key and (found := entry[1].match(tensors)) is not None:
-                if not entry[1].is_specialized and entry[1].replays >= _REPLAYS_BEFORE_SPECIALIZING:
+                if entry[1].replays == _REPLAYS_BEFORE_SPECIALIZING and self._may_specialize(entry[1]):
                     self._latest_first = [other for other in self._latest_first if other is not entry]
                     entry, found = self._record(key, args, kwargs, built=None)
                 break
@@ -89,17 +92,23 @@ class _Recordings:
             self._put_first(entry)
         return entry[1].replay(found, jit if entry[1].is_specialized else _for_any_size)
 
+    def _may_specialize(self, recording: Recording) -> bool:
+        """Only while there is room: shapes that pushed one another out would compile for ever."""
+        has_room = sum(each.is_specialized for _, each in self._latest_first) < _MOST_SPECIALIZED
+        return self._specialize is None and not recording.is_specialized and has_room
+
     def _record_new_kind(
         self, key: tuple[Hashable, ...], args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Tensor]
     ) -> tuple[_Entry, list[Any]]:
         """Sizes that have changed may well change again, so the kernels that they reach take them as arguments."""
         known = self._latest_first
-        resized = next((each for its_key, each in known if its_key == key and each.fits_other_sizes(tensors)), None)
+        alike = [] if self._specialize else [each for its_key, each in known if its_key == key]
+        resized = next((each for each in alike if each.fits_other_sizes(tensors)), None)
         is_costly = known and (resized is None or self._has_overflowed)
         cause = self._what_changed(key, self._argument_names(len(args), kwargs), tensors) if is_costly else None
         self._by_line = self._by_line or any(each.has_outside_changed() for _, each in known)
         self._latest_first = [each for each in known if not self._should_drop(each[1])]
-        built = resized.specialized_kernels() if resized else None if self._specializes else ()
+        built = resized.specialized_kernels() if resized else () if self._specialize is False else None
         entry, found = self._record(key, args, kwargs, built)
         self._alternates |= any(id(model) in self._dropped_models for model in entry[1].models())
         if cause is not None:
@@ -114,15 +123,14 @@ class _Recordings:
         built: Collection[KernelSpec] | None,
     ) -> tuple[_Entry, list[Any]]:
         names = self._argument_names(len(args), kwargs)
-        recording, found = Recording.make(self._fn, args, kwargs, names, by_line=self._by_line, built=built)
+        with _without_garbage_collection():
+            recording, found = Recording.make(self._fn, args, kwargs, names, by_line=self._by_line, built=built)
         return (key, recording), found
 
     def _put_first(self, entry: _Entry) -> None:
         """The recording that has gone unused the longest makes room, if there are too many of its sort."""
-        entries, is_specialized = (
-            [entry, *[each for each in self._latest_first if each is not entry]],
-            entry[1].is_specialized,
-        )
+        entries = [entry, *[each for each in self._latest_first if each is not entry]]
+        is_specialized = entry[1].is_specialized
         alike = [each for each in entries if each[1].is_specialized == is_specialized]
         if len(alike) > (_MOST_SPECIALIZED if is_specialized else _MOST_FOR_ANY_SIZE):
             entries.remove(alike[-1])
@@ -162,3 +170,15 @@ class _Recordings:
         named = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
         names = [repr(named[at]) if at < len(named) else str(at) for at in range(positional)]
         return [f"the argument {name}" for name in (*names, *map(repr, kwargs))]
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """A trace makes so many objects that the collector would spend a fifth of the time searching live ones."""
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -49,7 +49,7 @@ def _gradient(y: Tensor, xs: list[Tensor]) -> list[Tensor]:
 
 
 class Executor:
-    """Computes the nodes `fetches` on `device`, compiling once for each set of the feeds' shapes and dtypes."""
+    """Computes the nodes `fetches` on `device`. It compiles as `jit` does, so feeds of new sizes share kernels."""
 
     def __init__(self, fetches: Tensor | Iterable[Tensor], device: DeviceLike | None = None) -> None:
         self._fetches = _nodes(
@@ -64,7 +64,7 @@ class Executor:
         fed = sorted(_nodes("run", feeds), key=id)
         values = [asarray(feeds[node], device=self._device).detach() for node in fed]
         values = [value if value._value.layout.is_contiguous else copy(value) for value in values]
-        key = tuple([(id(node), value.shape, value.dtype) for node, value in zip(fed, values, strict=True)])
+        key = tuple([(id(node), value.ndim, value.dtype) for node, value in zip(fed, values, strict=True)])
         compiled = self._compiled.get(key) or self._compiled.put(key, jit(_Evaluation(self._fetches, fed)))
         with scope.set(device=self._device, recording=True, slots=None):
             results = compiled(*values)

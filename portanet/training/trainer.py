@@ -83,7 +83,9 @@ class Trainer(ABC):
         self.scores: list[Score] = []
         self._unread_loss, self._unread_examples = pn.asarray(0.0), 0
         self._batches = chain.from_iterable(self.loader.indices() for _ in count())
-        self._compiled_learn, self._compiled_evaluate = pn.jit(self._learn), pn.jit(self._evaluate)
+        # A resumed run meets its shapes in another order, and must round as the unbroken one does.
+        self._compiled_learn = pn.jit(self._learn, specialize=True)
+        self._compiled_evaluate = pn.jit(self._evaluate, specialize=True)
 
     @abstractmethod
     def _examples(self, indices: pn.Tensor) -> tuple[pn.Tensor, pn.Tensor]:

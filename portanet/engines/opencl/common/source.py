@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import sys
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -97,9 +98,10 @@ def finish_kernel(
     if group_size == 1:  # or Intel's compiler spends half its time vectorising across work-items that never come
         attributes.append("vec_type_hint(float4)")
     name += "_" + hashlib.sha256(f"{attributes}{preludes}{definition}".encode()).hexdigest()[:10]
+    text = f"__kernel __attribute__(({', '.join(attributes)}))\nvoid {name}{definition}\n"
     return KernelSource(
         name=name,
-        text=f"__kernel __attribute__(({', '.join(attributes)}))\nvoid {name}{definition}\n",
+        text=sys.intern(text),  # one copy, however many sizes it serves
         regions=tuple(writer.pointers),
         scalars=tuple(writer.scalars),
         sizes=tuple(writer.sizes.values()),
