@@ -10,7 +10,7 @@ from portanet.bench.results import Measurement, Result, Verdict
 
 def row_lines(result: Result) -> Iterator[str]:
     row, first = result.row, result.measurements[0] if result.measurements else None
-    unit, scale = {"seconds": ("ms", 1e3), "bytes": ("MB", 1e-6), "nats": ("nats", 1)}[row.unit]
+    unit, scale = {"seconds": ("ms", 1e3), "bytes": ("MB", 1e-6)}.get(row.unit, (row.unit, 1))
     rate, amount = ("GFLOP/s", row.operations) if row.operations else ("GB/s" if row.traffic else "", row.traffic)
     table = [["", "on", unit, "quartiles", rate, "× the first"]]
     for each in result.measurements:

@@ -97,7 +97,7 @@ class Row:
     title: str
     cases: Sequence[BenchCase]
     targets: Sequence[Target] = ()
-    unit: Literal["seconds", "bytes", "nats"] = "seconds"
+    unit: Literal["seconds", "bytes", "nats", "kernels"] = "seconds"
     operations: int | None = None
     """Floating-point operations in a call."""
     traffic: int | None = None

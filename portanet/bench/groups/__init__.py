@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatchcase
 
-from portanet.bench.groups import elementwise, gemm, gpu, growth, inference, linalg, memory, ranks, steps
+from portanet.bench.groups import elementwise, gemm, gpu, growth, inference, lengths, linalg, memory, ranks, steps
 from portanet.bench.rows import Row, Shapes
 from portanet.errors import ArgumentError
 
@@ -17,6 +17,7 @@ GROUPS: dict[str, Callable[[Shapes], Iterable[Row]]] = {
     "linalg": linalg.rows,
     "eager": elementwise.eager_rows,
     "startup": growth.startup_rows,
+    "lengths": lengths.rows,
     "footprint": growth.footprint_rows,
     "scaling": growth.scaling_rows,
     "memory": memory.rows,

@@ -96,7 +96,7 @@ class Runtime:
         self._binaries = DiskCache("opencl", "\n".join([*identity_of(device), *self._options]))
         self._built: LruCache[str, Built] = LruCache(4096)
         self.lock = threading.Lock()  # a kernel's arguments are shared between threads
-        self.allocations = 0
+        self.allocations = self.kernels_built = 0
         self._allocator = allocator_for(self.queue)
         self._uploading = threading.Lock()
 
@@ -215,6 +215,7 @@ class Runtime:
             )
 
     def _build(self, sources: Sequence[KernelSource]) -> list[Built]:
+        self.kernels_built += len(sources)
         text = program_text(sources)
         show_source(text)
         # Some drivers report every success as a warning.
