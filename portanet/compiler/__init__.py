@@ -3,9 +3,9 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
+from portanet.compiler.any_size import lower_for_any_size
 from portanet.compiler.bundles import bundled
 from portanet.compiler.fuse import fuse
-from portanet.compiler.groups import Group
 from portanet.compiler.lower import lower
 from portanet.compiler.matvec import matvecs_as_reductions
 from portanet.compiler.memory import Plan, Step, donations_of, plan_memory
@@ -31,13 +31,13 @@ def compile_graph(
     *,
     specialize: bool,
     device: DeviceInfo,
-    built: Collection[KernelSpec] = (),
+    built: Collection[KernelSpec] | None = None,
     placed: int = 0,
 ) -> Plan:
     """Plan what `outputs` and `effects` need. `donors` maps an output's position to an input that it may overwrite.
 
-    A plan that does not `specialize` still takes those of the specialized kernels `built` that fit it. The last
-    `placed` outputs are written to buffers that the caller gives, after the inputs.
+    `built` makes it one of a series of plans whose sizes vary. It takes those of these specialized kernels that fit it.
+    The last `placed` outputs are written to buffers that the caller gives, after the inputs.
     """
     printer, roots = Printer(name, inputs), [*map(in_memory, outputs), *effects]
     printer.show("traced", printer.graph(roots))
@@ -52,7 +52,10 @@ def compile_graph(
     groups = fuse(nodes, outputs, device, constants_are_operands=not specialize)
     printer.show("fused", printer.groups(groups))
     groups = order(groups, donations_of(inputs, outputs, donors))
-    tasks = [task for group in groups for task in lower(group, specialize=specialize or _is_built(group, built))]
+    if built is None:
+        tasks = [task for group in groups for task in lower(group, specialize=specialize)]
+    else:
+        tasks = lower_for_any_size(groups, built)
     printer.show("ordered and lowered", printer.tasks(tasks))
     may_fault = any(isinstance(node.op, CheckOp) for node in nodes)
     inputs = [*inputs, *[node.base for node in outputs[len(outputs) - placed :]]]
@@ -71,7 +74,3 @@ def compile_graph(
         return replace(step, body=body)
 
     return replace(plan, steps=tuple(map(with_body, plan.steps)))
-
-
-def _is_built(group: Group, built: Collection[KernelSpec]) -> bool:
-    return bool(built) and all(task.action in built for task in lower(group, specialize=True))

@@ -56,6 +56,11 @@ class Plan:
     """The inputs that are written in place."""
     may_fault: bool
 
+    def specs(self) -> set[KernelSpec]:
+        """Those of its loops too."""
+        own = {step.action for step in self.steps if isinstance(step.action, KernelSpec)}
+        return own.union(*[step.body.specs() for step in self.steps if step.body is not None])
+
 
 def plan_memory(
     tasks: Sequence[Task],

@@ -151,7 +151,7 @@ class Recording:
         self._first_residual = len(outputs)
         self._has_writes = bool(self._cells) or any(each.handle < len(self._probes) for each in self._changes)
         outputs += self._tape.residuals
-        self._program = trace.compile(outputs, donors, specialize=self.is_specialized, built=built or ())
+        self._program = trace.compile(outputs, donors, specialize=self.is_specialized, built=built)
 
     def match(self, arguments: Sequence[Tensor]) -> list[Any] | None:
         """What the probes find for a call, or None if this recording does not apply to it."""
@@ -171,8 +171,7 @@ class Recording:
         return is_resized and self._guards.first_broken() is None
 
     def specialized_kernels(self) -> set[KernelSpec]:
-        actions = [step.action for step in self._program.plan.steps] if self._program else []
-        return {action for action in actions if isinstance(action, KernelSpec) and action.specialize}
+        return {spec for spec in self._program.plan.specs() if spec.specialize} if self._program else set()
 
     def has_outside_changed(self) -> bool:
         return not all(guard.holds() for guard in self._outside)
