@@ -31,7 +31,12 @@ class Batch:
         self.in_axes = tuple([axis for axis, _ in zip(cycle(in_axes), given)])
         if all(axis is None for axis in self.in_axes):
             self.in_axes = (0,) * len(given)
-        others = iter([each if axis is None else _varied(self.record, each) for each, axis in zip(given, self.in_axes, strict=True)])
+        others = iter(
+            [
+                each if axis is None else _varied(self.record, each)
+                for each, axis in zip(given, self.in_axes, strict=True)
+            ]
+        )
         self.calls = [call, call.map(lambda leaf: next(others) if isinstance(leaf, Input) else leaf), call]
         self.inputs = [
             each[0] if axis is None else Input(np.stack([x.values for x in each], axis), each[0].dtype)

@@ -49,7 +49,10 @@ def test_the_op_its_layer_and_its_line_are_named(engine, wrapper):
 
 def test_a_backward_pass_alone_is_checked_too(cpu):
     loss = Net()(pn.asarray([-1.0], requires_grad=True))
-    with pn.detect_anomaly(), pytest.raises(AnomalyError, match=r"layer Net/root:Root made an infinity; .* forward pass"):
+    with (
+        pn.detect_anomaly(),
+        pytest.raises(AnomalyError, match=r"layer Net/root:Root made an infinity; .* forward pass"),
+    ):
         loss.backward()
 
 

@@ -44,7 +44,9 @@ def test_levels_nest_and_keep_apart(engine, run):
 MODELS = {
     "mlp": (lambda: nn.Sequential(nn.Linear(4, 6), nn.LayerNorm(6), nn.GELU(), nn.Linear(6, 2)), (4,)),
     "cnn": (
-        lambda: nn.Sequential(nn.Conv2d(2, 4, 3, padding=1), nn.GroupNorm(2, 4), nn.MaxPool2d(2), nn.Conv2d(4, 2, 2, 2)),
+        lambda: nn.Sequential(
+            nn.Conv2d(2, 4, 3, padding=1), nn.GroupNorm(2, 4), nn.MaxPool2d(2), nn.Conv2d(4, 2, 2, 2)
+        ),
         (1, 2, 6, 6),
     ),
     "transformer": (lambda: nn.TransformerEncoderLayer(8, 2, 8, dropout=0, batch_first=True), (1, 3, 8)),
@@ -231,7 +233,9 @@ def test_a_write_to_one_outside_tensor_is_refused_and_undone(cpu, run):
 
 
 def test_a_shared_value_can_be_read(cpu):
-    assert_same(pn.vmap(pn.grad(lambda w, x: x * w * w.item()), (None, 0))(pn.asarray(2.0), pn.ones(2)), pn.full(2, 2.0))
+    assert_same(
+        pn.vmap(pn.grad(lambda w, x: x * w * w.item()), (None, 0))(pn.asarray(2.0), pn.ones(2)), pn.full(2, 2.0)
+    )
 
 
 def test_a_tensor_that_escapes_says_so(cpu, run):

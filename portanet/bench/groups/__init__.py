@@ -3,7 +3,19 @@
 from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatchcase
 
-from portanet.bench.groups import elementwise, gemm, gpu, growth, inference, lengths, linalg, memory, ranks, steps, transforms
+from portanet.bench.groups import (
+    elementwise,
+    gemm,
+    gpu,
+    growth,
+    inference,
+    lengths,
+    linalg,
+    memory,
+    ranks,
+    steps,
+    transforms,
+)
 from portanet.bench.rows import Row, Shapes
 from portanet.errors import ArgumentError
 
