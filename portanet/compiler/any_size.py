@@ -1,6 +1,6 @@
 """Lowers one of a series of plans that differ only in their sizes."""
 
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import fields
 
 from portanet.compiler.groups import Group
@@ -26,7 +26,7 @@ def lower_for_any_size(groups: Sequence[Group], built: Collection[KernelSpec]) -
     return tasks
 
 
-def _sizes(action: object) -> Hashable:
+def _sizes(action: object) -> tuple[object, ...]:
     """Those of a spec's sizes that are quick to find."""
     parts = [getattr(action, each.name) for each in fields(action)] if isinstance(action, KernelSpec) else []
     shapes = [each.shape for each in parts if isinstance(each, ScalarProgram)]

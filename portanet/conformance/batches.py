@@ -87,7 +87,7 @@ def check_batched_together(cases: Sequence[tuple[str, Call]], in_axes: InAxes, m
 
 
 def check_batched_gradient(name: str, call: Call, in_axes: InAxes, mode: Mode = "eager") -> None:
-    """`vmap(grad(op))` gives each example the reference's gradient, and `grad(vmap(op))` gives them too, or their sum."""
+    """`vmap(grad(op))` gives each example the reference's gradient. `grad(vmap(op))` gives those, or their sum."""
     batch = Batch(name, call, in_axes)
     objectives = [Objective(batch.record, each, order=1) for each in batch.calls]
     objective, count = objectives[0], len(batch.inputs)
@@ -102,8 +102,8 @@ def check_batched_gradient(name: str, call: Call, in_axes: InAxes, mode: Mode = 
 
     results = [each.values for each in run(mode, program, [*batch.inputs, *objective.constants])]
     inside, outside = results[: len(objective.varied)], results[len(objective.varied) :]
-    for example, each in enumerate(objectives):
-        each.check(f"the {mode} vmap(grad) of {name} is wrong in example {example}", [x[example, ...] for x in inside])
+    for at, example in enumerate(objectives):
+        example.check(f"the {mode} vmap(grad) of {name} is wrong in example {at}", [x[at, ...] for x in inside])
     for at, each, whole in zip(objective.varied, inside, outside, strict=True):
         axis = batch.in_axes[at]
         expected = each.sum(0) if axis is None else np.moveaxis(each, 0, axis)

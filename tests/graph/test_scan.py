@@ -210,7 +210,8 @@ def test_a_bad_index_in_the_body_is_reported_and_spoils_no_parameter(engine, run
 
 
 def test_with_jit_off_each_step_has_values(python):
-    script = "import portanet as pn; print(pn.scan(lambda c, x: (c + x.item(), c), 0, pn.arange(4), reverse=True)[1].tolist())"
+    scanned = "pn.scan(lambda c, x: (c + x.item(), c), 0, pn.arange(4), reverse=True)"
+    script = f"import portanet as pn; print({scanned}[1].tolist())"
     assert python(script, PORTANET_JIT=0, PORTANET_ENGINE="cpu").stdout == "[6, 5, 3, 0]\n"
 
 
