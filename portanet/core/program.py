@@ -47,6 +47,17 @@ class Program:
         before_overwriting: Callable[[], None] | None = None,
     ) -> list[Stored]:
         """The outputs. The caller must replace each overwritten input by its output. Other holders see no change."""
+        return self._run(inputs, scalars, before_overwriting, (), self._outputs)
+
+    def _run(
+        self,
+        inputs: Sequence[Stored],
+        scalars: Sequence[np.generic],
+        before_overwriting: Callable[[], None] | None,
+        shifts: Sequence[tuple[int, int]],
+        outputs: Sequence[tuple[int, DType, Layout, bool]],
+    ) -> list[Stored]:
+        """Each of `shifts` moves the input at a position along its storage, which costs less than a view."""
         plan, device = self.plan, self.device
         if plan.overwritten:
             inputs = list(inputs)
@@ -61,6 +72,8 @@ class Program:
         storages += unassigned
         buffers += unassigned
         offsets = [value.layout.offset for value in inputs] + [0] * (len(unassigned) + 1)
+        for position, shift in shifts:
+            offsets[position] += shift
         numbers = (*scalars, *plan.constants)
         take, last_taken = device.pool.take, self._last_taken
 
@@ -88,7 +101,7 @@ class Program:
 
         return [
             inputs[buffer] if is_update else Stored(storages[buffer], dtype, _shifted(layout, offsets[buffer]), device)
-            for buffer, dtype, layout, is_update in self._outputs
+            for buffer, dtype, layout, is_update in outputs
         ]
 
     def _time_each(self, stage: Stage, buffers: list[Any], offsets: list[int], scalars: Sequence[np.generic]) -> None:
@@ -127,7 +140,7 @@ class Program:
         offsets: list[int],
     ) -> None:
         """Each step runs the body's program on other slices. Nothing waits for the device."""
-        device, run = self.device, self._bodies[loop].run
+        device, body = self.device, self._bodies[loop]
         given, results = regions[: len(loop.inputs)], regions[len(loop.inputs) :]
         stacked = loop.outputs[loop.carries :]
         # These stay alive as holders, so the first step overwrites none of them.
@@ -139,11 +152,9 @@ class Program:
             *enumerate(loop.strides, loop.carries),
             *enumerate([node.layout.size for node in stacked], len(loop.inputs)),
         ]
-        inputs = [value.view(value.layout) for value in first]
+        inputs, carried = [value.view(value.layout) for value in first], body._outputs[: loop.carries]
         for step in loop.steps:
-            for at, stride in moving:
-                inputs[at] = first[at].view(_shifted(first[at].layout, step * stride))
-            inputs[: loop.carries] = run(inputs, ())[: loop.carries]
+            inputs[: loop.carries] = body._run(inputs, (), None, [(at, step * by) for at, by in moving], carried)
         for last, (buffer, _) in zip(inputs, results[: loop.carries], strict=False):
             if last.layout.size:
                 own = dense_copy(last, last.layout.order) if last.storage.holders > 1 or last.layout.offset else last
