@@ -34,6 +34,7 @@ from portanet.engines import Device, hookimpl
 from portanet.errors import PortanetError, PortanetWarning
 from portanet.files.saving import load, save
 from portanet.graph.custom import custom_vjp
+from portanet.graph.fuse import fuse
 from portanet.graph.jit import jit
 from portanet.graph.scan import scan
 from portanet.graph.transforms import grad, hessian, jacobian, jvp, value_and_grad, vjp
@@ -238,6 +239,7 @@ __all__ = [
     "from_dlpack",
     "full",
     "full_like",
+    "fuse",
     "get_rng_state",
     "grad",
     "graph",

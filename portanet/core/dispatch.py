@@ -18,7 +18,7 @@ from portanet.core.tensor import Tensor
 from portanet.core.trace import Trace
 from portanet.core.values import Batched, Literal, Stored, Value, escaped_vmap, share
 from portanet.dtypes import DType
-from portanet.errors import EngineError
+from portanet.errors import EngineError, TraceError
 from portanet.layout import Layout
 from portanet.lru import LruCache
 
@@ -104,10 +104,10 @@ class Op:
         """Call a body that returns several tensors. Nothing joins the tape."""
         return self._apply_untaped([operand._live() for operand in operands], params, 0)
 
-    def update(self, targets: Sequence[Tensor], *operands: Tensor, **params: Hashable) -> None:
+    def update(self, targets: Sequence[Tensor], *operands: Tensor, **params: Hashable) -> list[Tensor]:
         """Call `body(*targets, *operands)` and make its results the targets' values, in place unless they are shared.
 
-        Nothing joins the tape.
+        Any further results are returned. Nothing joins the tape.
         """
         targets = [target._live() for target in targets]
         # An operand that is also a target must not be overwritten: `share` counts it as another holder.
@@ -116,8 +116,9 @@ class Op:
             results = self._apply_untaped(given, params, len(targets))
         else:  # not in place, so that an anomaly leaves the targets as they were
             results = scope.detector.forward("an update", partial(self._apply_untaped, given, params, 0), given)
-        for target, result in zip(targets, results, strict=True):
+        for target, result in zip(targets, results, strict=False):
             target._assign(result._value)
+        return results[len(targets) :]
 
     def _apply_untaped(self, operands: Sequence[Tensor], params: dict[str, Hashable], overwrite: int) -> list[Tensor]:
         if not scope.interpreters:
@@ -145,7 +146,8 @@ class Op:
         trace = Trace(self.name)
         with scope.tracing(trace), scope.set(layer=""):
             outputs = self.trace_into(trace, [trace.placeholder(value) for value in values], params, overwrite)
-        assert not trace.probes, f"{self.name} must take every tensor as an operand"
+        if trace.probes:
+            raise TraceError(f"{self.name}: an op cannot read or upload a tensor of its own; pass it as an operand")
         program = trace.compile(outputs, {at: at for at in range(overwrite)}, specialize=False)
         assert program is not None
         return program

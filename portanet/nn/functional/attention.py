@@ -3,7 +3,7 @@
 from math import sqrt
 
 from portanet.core.tensor import Tensor
-from portanet.dtypes import bool_, int64, promote
+from portanet.dtypes import bool_, int64, promote, uint32
 from portanet.errors import ArgumentError, DTypeError, ShapeError
 from portanet.ops.attention import attend, weights
 from portanet.ops.casting import stable_dtype
@@ -31,6 +31,7 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
     *,
     query_start: Tensor | int | None = None,
+    dropout_key: Tensor | None = None,
 ) -> Tensor:
     """softmax(scale · query·keyᵀ + attn_mask) · value, where `scale` is by default 1/√depth.
 
@@ -44,6 +45,7 @@ def scaled_dot_product_attention(
     cache, however full it is. The rest of the cache must be finite.
 
     The softmax is computed in the `stable` slot. No score is kept for the backward pass, with or without dropout.
+    `dropout_key`, two words of `uint32`, decides what is dropped. By default a new one is drawn.
     """
     dtype, (query, key, value) = unify(_NAME, query, key, value)
     require(_NAME, dtype, FLOATS)
@@ -73,7 +75,7 @@ def scaled_dot_product_attention(
     )
     mask, start = (None if each is None else reshape(each, split + each.shape[-2:]) for each in (mask, start))
     p, settings = float(dropout_p), _settings(query, is_causal, scale)
-    out = attend(query, key, value, mask, start, next_key(query, p), p=p, **settings)[0]
+    out = attend(query, key, value, mask, start, _dropout_key(dropout_key, query, p), p=p, **settings)[0]
     return reshape(out, batch + out.shape[-2:])
 
 
@@ -96,6 +98,14 @@ def _settings(query: Tensor, is_causal: bool, scale: float | None) -> dict[str, 
         "is_causal": bool(is_causal),
         "working": promote(stable_dtype(query), query.dtype).arithmetic,
     }
+
+
+def _dropout_key(given: Tensor | None, query: Tensor, p: float) -> Tensor | None:
+    if given is None:
+        return next_key(query, p)
+    if not isinstance(given, Tensor) or (given.dtype, given.shape) != (uint32, (2,)):
+        raise DTypeError(f"{_NAME}: a dropout_key is a tensor of two uint32 words, as from pn.randint")
+    return given if 0 < p < 1 else None
 
 
 def _groups(query: Tensor, key: Tensor, value: Tensor) -> int:
