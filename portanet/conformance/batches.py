@@ -50,7 +50,7 @@ class Batch:
 def _varied(record: Record, x: Input) -> Input:
     """Other values that the op takes too. Halving keeps order, signs and definiteness, and reversing keeps a range."""
     if not x.operand:
-        return Input(np.flip(x.values), x.dtype, operand=False)
+        return Input(np.flip(x.values), x.dtype, operand=False) if record.free_indices else x
     if x.dtype.is_float:
         return Input(x.values / 2, x.dtype)
     return x if record.floating else Input(x.values // 2, x.dtype)  # rounding could make a matrix singular

@@ -57,6 +57,8 @@ class Record(Described):
     differentiable: bool = True
     floating: bool = False
     """Whether integers and bools are taken as `float32`."""
+    free_indices: bool = True
+    """False if its indices are valid only in the order drawn, as a `sorter` is."""
     widened: bool = True
     """False if the reference needs floats as they are stored."""
     narrowest: DType | None = None

@@ -3,7 +3,8 @@
 import sys
 from pathlib import Path
 
-_LIBRARY = tuple([str(Path(__file__).parents[1] / layer) for layer in ("core", "ops", "graph", "nn", "optim")])
+_LAYERS = "engines", "core", "ops", "graph", "linalg", "nn", "optim"
+_LIBRARY = tuple([str(Path(__file__).parents[1] / layer) for layer in _LAYERS])
 
 
 def users_line() -> tuple[str, int]:

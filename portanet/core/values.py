@@ -140,6 +140,7 @@ def escaped_vmap() -> TransformError:
 
 def escaped() -> TraceError:
     return TraceError(
-        "this tensor was made inside a function under jit and kept outside it, where it has no value; "
-        "return it from the function (in a tuple, list or dict), or write it into an existing tensor"
+        "this tensor was made inside a function under jit or scan and kept outside it, where it has no value; "
+        "return it from the function (in a tuple, list or dict), write it into an existing tensor, or if the backward "
+        "of a custom_vjp reads it, pass it to that as an input"
     )

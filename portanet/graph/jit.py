@@ -51,6 +51,8 @@ def jit(fn: Callable[P, R], *, specialize: bool | None = None) -> Callable[P, R]
     """
     if not callable(fn):
         raise DTypeError(f"jit: expected a function or a module, not {type(fn).__name__}")
+    if not isinstance(specialize, bool | None):
+        raise DTypeError(f"jit: specialize is True, False or None, not {specialize!r}")
     recordings = _Recordings(fn, specialize)
 
     def compiled(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -108,7 +110,8 @@ class _Recordings:
         cause = self._what_changed(key, self._argument_names(len(args), kwargs), tensors) if is_costly else None
         self._by_line = self._by_line or any(each.has_outside_changed() for _, each in known)
         self._latest_first = [each for each in known if not self._should_drop(each[1])]
-        built = resized.specialized_kernels() if resized else () if self._specialize is False else None
+        is_for_any_size = resized is not None or self._specialize is False
+        built = (resized.specialized_kernels() if resized else ()) if is_for_any_size else None
         entry, found = self._record(key, args, kwargs, built)
         self._alternates |= any(id(model) in self._dropped_models for model in entry[1].models())
         if cause is not None:

@@ -12,8 +12,10 @@ from portanet.core.scope import scope
 from portanet.core.tensor import Tensor
 from portanet.core.trace import Trace
 from portanet.core.transfer import literal
+from portanet.core.values import share
 from portanet.dtypes import bool_
 from portanet.engines.device import Device
+from portanet.graph.activity import Activity
 from portanet.graph.batching import Batching
 from portanet.graph.linearization import Linearization
 from portanet.graph.step import Recorder, Step
@@ -48,6 +50,7 @@ def loop(body: Body, carry: Sequence[Tensor], xs: Sequence[Tensor], steps: range
     for each, last in zip(written, results[len(carries) :], strict=False):
         with scope.set(recording=scope.recording and each.stand_in._origin is not each.start._origin):
             each.outside[...] = last
+        each.outside._value = share(each.outside._value)  # later steps read the write, so it was not lost
     return results[: len(carries)], results[len(step.carries) :]
 
 
@@ -55,27 +58,37 @@ def _differentiable_loop(step: Step, operands: Tensors, steps: range, device: De
     """For the backward pass it keeps each step's carries, from which the rest of the step is computed again."""
     count, is_taped = len(step.outputs), needs_gradient(operands)
     step = step.with_history() if is_taped else step
-    results = _loop.apply([literal(False, bool_, device), *operands], {"step": step, "steps": steps, "device": device})
+    results = _loop_op.apply(
+        [literal(False, bool_, device), *operands], {"step": step, "steps": steps, "device": device}
+    )
     if not is_taped:
         return results
-    history = [at if results[at].dtype.is_float else results[at] for at in range(count, len(results))]
+    reached = Activity(step).reached_from([at for at, each in enumerate(operands) if each._is_taped()])
+    active = sorted(at for at in reached if results[at].dtype.is_float)
+    history = [active.index(at) if at in active else results[at] for at in range(count, len(results))]
 
     def pullback(cotangents: dict[int, Tensor], saved: Tensors, wanted: list[bool]) -> list[Tensor | None]:
-        return _backward(step, steps, cotangents, saved, wanted)
+        return _backward(step, steps, {active[at]: each for at, each in cotangents.items()}, saved, wanted)
 
-    join_tape(Derivative(results, operands, pullback, [*history, *operands[len(history) :]]))
+    join_tape(Derivative([results[at] for at in active], operands, pullback, [*history, *operands[len(history) :]]))
     return results[:count]
 
 
 def _backward(
     step: Step, steps: range, cotangents: dict[int, Tensor], saved: Tensors, wanted: list[bool]
 ) -> list[Tensor | None]:
-    """The carries' cotangents are carried back, and the shared tensors' are added up beside them."""
+    """Of the inputs, the `carried` ones' cotangents pass from step to step, the `stacked` ones' are kept for each step,
+    and the `summed` ones' are added up. The `seeded` outputs are given a cotangent at each step.
+    """
     history, xs, shared = step.grouped(saved)
-    places = step.grouped(range(len(saved)))
-    carried = [at for at in places[0] if saved[at].dtype.is_float]
-    stacked, summed = ([at for at in group if wanted[at]] for group in places[1:])
+    places, activity = step.grouped(range(len(saved))), Activity(step)
+    reached = activity.reached_from([at for at, is_wanted in enumerate(wanted) if is_wanted])
+    leading = activity.leading_to(cotangents)
+    carried = [at for at in places[0] if at in reached & leading and saved[at].dtype.is_float]
+    stacked, summed = ([at for at in group if wanted[at] and at in leading] for group in places[1:])
     varied, seeded = [*carried, *stacked, *summed], sorted(at for at in cotangents if at >= len(history))
+    if not varied:
+        return [None] * len(saved)
 
     def body(carry: Tensors, slices: Tensors) -> tuple[Tensors, Tensors]:
         inputs = [*slices[len(seeded) :], *shared]
@@ -98,7 +111,7 @@ def _backward(
 
 
 @Primitive
-def _loop(anywhere: Node, *operands: Node, step: Step, steps: range, device: Device) -> list[Node]:
+def _loop_op(anywhere: Node, *operands: Node, step: Step, steps: range, device: Device) -> list[Node]:
     """`anywhere` is there in case nothing else is. Each carry keeps the order in memory that it starts with."""
     assert scope.trace is not None
     outer, trace = scope.trace, Trace("scan")
@@ -127,7 +140,7 @@ def _loop(anywhere: Node, *operands: Node, step: Step, steps: range, device: Dev
     return outer.loop(op, [*carries, *xs, *shared])
 
 
-@_loop.batching
+@_loop_op.batching
 def _loop_of_batches(
     anywhere: Tensor, *operands: Tensor, mapped: tuple[bool, ...], step: Step, steps: range, device: Device
 ) -> Tensors:

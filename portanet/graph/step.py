@@ -4,6 +4,7 @@ Replaying that list runs none of the user's code. So the loop can be compiled, d
 time, whatever has changed since.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn, TypeAlias
@@ -79,6 +80,17 @@ class Step(NamedTuple):
         first, second = len(self.carries), len(self.carries) + len(self.slices)
         return list(inputs[:first]), list(inputs[first:second]), list(inputs[second:])
 
+    def sources(self) -> list[set[int]]:
+        """For each output, the positions of the inputs that its gradient reaches within the step."""
+        found: dict[int | None, set[int]] = defaultdict(set)
+        found |= {slot: {at} for at, slot in enumerate((*self.carries, *self.slices, *self.shared))}
+        for event in self.events:
+            if isinstance(event, _Join):
+                operands: Sequence[Any] = event.derivative.operands
+                reached = set[int]().union(*[found[each.origin] for each in operands if each is not None])
+                found |= dict.fromkeys(event.results, reached)
+        return [found[each.origin] for each in self.outputs]
+
     def replay(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         slots = dict(zip((*self.carries, *self.slices, *self.shared), map(Tensor._live, inputs), strict=True))
 
@@ -142,7 +154,9 @@ class Recorder(Interpreter):
 
     def run(self, function: Callable[..., Any], *args: Any) -> Any:
         with scope.set(trace=self._trace, interpreters=(self._trace, self), offload=None):
-            return function(*args)
+            result = function(*args)
+            self._trace.refuse_assignments()
+            return result
 
     def step(self, carries: Sequence[Input], shared: Sequence[Input], outputs: Sequence[Tensor]) -> Step:
         slots = [tuple([each.slot for each in group]) for group in (carries, self.slices, shared)]
@@ -151,18 +165,18 @@ class Recorder(Interpreter):
     # Inputs
 
     def add_carry(self, start: Tensor) -> Input:
-        """It may come to need a gradient at a later step, so it has an origin from the first."""
         layout = start._value.layout
-        return self._add_input(start, dense(layout.shape, layout.order), is_taped=start.dtype.is_float)
+        return self._add_input(start, dense(layout.shape, layout.order))
 
     def add_sliced(self, xs: Tensor) -> Tensor:
         layout = xs._value.layout
-        self.slices.append(self._add_input(xs, Layout(layout.shape[1:], layout.strides[1:]), is_taped=xs._is_taped()))
+        self.slices.append(self._add_input(xs, Layout(layout.shape[1:], layout.strides[1:])))
         return self.slices[-1].stand_in
 
-    def _add_input(self, outside: Tensor, layout: Layout, *, is_taped: bool) -> Input:
+    def _add_input(self, outside: Tensor, layout: Layout) -> Input:
+        """It may be written, and come to need a gradient at a later step. So it has an origin from the first."""
         stand_in = outside._clone_with(self._trace.value(nodes.given(outside.dtype, layout), outside._value.device))
-        stand_in._origin = Origin(Leaf(None)) if is_taped and self._is_taped else None
+        stand_in._origin = Origin(Leaf(None)) if outside.dtype.is_float and self._is_taped else None
         return Input(outside, stand_in, stand_in._alias(), *self._add_slots([stand_in]))
 
     def _live(self, tensor: Tensor) -> Tensor:
@@ -177,7 +191,7 @@ class Recorder(Interpreter):
             return tensor
         outside = tensor if self._outer_trace is None else self._outer_trace.live(tensor)
         if id(outside) not in self.captured:
-            self.captured[id(outside)] = self._add_input(outside, outside._value.layout, is_taped=outside._is_taped())
+            self.captured[id(outside)] = self._add_input(outside, outside._value.layout)
         return self.captured[id(outside)].stand_in
 
     # What passes down the stack
@@ -210,7 +224,7 @@ class Recorder(Interpreter):
         """All the steps' numbers are drawn before the loop."""
         with scope.set(trace=self._outer_trace, interpreters=self._outer_stack):
             drawn = draw(sample.repeated(self._length))._live()
-        return self.add_sliced(drawn)
+        return self.add_sliced(drawn)._detached()
 
     def _add_slots(self, tensors: Sequence[Tensor]) -> tuple[int, ...]:
         first = len(self._nodes)
@@ -235,6 +249,7 @@ class _BodyTrace(Trace):
     def __init__(self, live: Callable[[Tensor], Tensor], outer: Trace | None) -> None:
         super().__init__("scan")
         self._live, self._outer = live, outer
+        self._assigned: dict[tuple[int, str], tuple[object, Tensor | None]] = {}
         if outer is not None:
             self.outside = outer.outside
 
@@ -246,12 +261,21 @@ class _BodyTrace(Trace):
             self._outer.watch(key, read, label)
 
     def read(self, owner: object, name: str) -> Tensor | None:
+        if (id(owner), name) in self._assigned:
+            return self._assigned[id(owner), name][1]
         is_from_outside = not isinstance(owner, Tensor) or self.live(owner) is not owner
         return self._outer.read(owner, name) if self._outer and is_from_outside else tensor_attribute(owner, name)
 
     def write(self, owner: object, name: str, content: Tensor | None) -> None:
-        action = f"setting the {name.lstrip('_')} of a {type(owner).__name__}"
-        raise self.refusal(action, "put the tensor in the carry, or write into it with x[...] = value")
+        """An attribute may be set for a while, as `functional_call` does, if it is then put back."""
+        self._assigned.pop((id(owner), name), None)
+        if self.read(owner, name) is not content:
+            self._assigned[id(owner), name] = owner, content
+
+    def refuse_assignments(self) -> None:
+        for (_, name), (owner, _) in self._assigned.items():
+            action = f"setting the {name.lstrip('_')} of a {type(owner).__name__}"
+            raise self.refusal(action, "put the tensor in the carry, or write into it with x[...] = value")
 
     def operand(self, *args: Any) -> NoReturn:
         raise self.refusal("an optimizer's step", "put the parameters in the carry, and update them with pn.grad")

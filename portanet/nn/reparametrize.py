@@ -23,8 +23,8 @@ def functional_call(
 ) -> Any:
     """`module(*args, **kwargs)`, with the given tensors in place of the parameters and buffers of those names.
 
-    Gradients flow to the given tensors, and what `forward` writes into a buffer goes to the given one. An `args` that
-    is not a tuple is the one argument. With `tie_weights`, a tied parameter is replaced under all its names. With
+    Gradients flow to the given tensors, and what `forward` writes or assigns to a buffer goes to the given one. `args`,
+    if not a tuple, is the one argument. With `tie_weights`, a tied parameter is replaced under all its names. With
     `strict`, nothing may be left out. The module is changed while the call lasts, so no other thread may use it.
     """
     if not isinstance(module, Module):
@@ -39,6 +39,7 @@ def functional_call(
         given = _with_tied_names(given, own)
     if strict and (missing := [name for name in own if name not in given]):
         raise ArgumentError(f"functional_call: {', '.join(missing)} is not given; add it, or pass strict=False")
+    buffers = []
     with ExitStack() as restore:
         for name, tensor in given.items():
             path, _, attribute = name.rpartition(".")
@@ -48,8 +49,13 @@ def functional_call(
                 _put_parameter(owner, attribute, _like_parameter(own[name], tensor))
             else:
                 restore.callback(setattr, owner, attribute, getattr(owner, attribute))
+                buffers.append((owner, attribute, tensor))
                 setattr(owner, attribute, tensor)
-        return module(*(args if isinstance(args, tuple) else (args,)), **(kwargs or {}))
+        result = module(*(args if isinstance(args, tuple) else (args,)), **(kwargs or {}))
+        for owner, attribute, tensor in buffers:
+            if (assigned := getattr(owner, attribute))._live() is not tensor._live():
+                tensor[...] = assigned
+        return result
 
 
 def _merged(dicts: Any) -> dict[str, Tensor]:

@@ -236,3 +236,57 @@ def test_with_jit_off_each_step_has_values(python):
 def test_mistakes_are_named(cpu, call, message):
     with pytest.raises(pn.PortanetError, match=message):
         call(random(3, 2))
+
+
+def test_gradients_pass_through_an_outside_tensor_that_starts_without_one(cpu, run):
+    def through_a_cache(xs):
+        cache = pn.zeros(3)
+
+        def step(at, x):
+            cache[at] = x
+            return at + 1, cache.sum()
+
+        return pn.scan(step, 0, xs)[1].sum()
+
+    assert run(pn.grad(through_a_cache))(pn.ones(3)).tolist() == [3, 2, 1]
+
+
+def test_a_carry_that_the_loss_does_not_use_gives_no_nan(cpu):
+    w, unused = pn.ones(2, requires_grad=True), pn.ones(2, requires_grad=True)
+
+    def step(carry, x):
+        h = carry[0] + w * x
+        return (h, pn.sqrt((h * h).sum()), carry[2] + 1), h * unused
+
+    (h, _, count), _ = pn.scan(step, (pn.zeros(2), 0.0, 0.0), pn.asarray([0.0, 1.0, 1.0]))
+    h.sum().backward()
+    assert w.grad.tolist() == [2, 2]
+    assert unused.grad is None
+    assert not count.requires_grad
+
+
+def test_a_constant_carry_gives_no_nan_in_forward_mode(cpu):
+    def integral(w):
+        return pn.scan(lambda c, _: ((c[0] + w * w * pn.sqrt(c[1]), c[1] + 1), None), (0.0, 0.0), length=2)[0][0]
+
+    assert pn.jvp(integral, (1.0,), (1.0,))[1].item() == pn.hessian(integral)(1.0).item() == 2
+
+
+def test_stacked_layers_may_have_buffers(cpu, run):
+    norm, x = nn.BatchNorm1d(3).eval(), random(5, 3)
+    stacks = {name: pn.stack([each, each + 1]) for name, each in norm.state_dict().items()}
+    found, _ = run(lambda x: pn.scan(lambda x, state: (nn.functional_call(norm, state, x), None), x, stacks))(x)
+    for at in range(2):
+        x = nn.functional_call(norm, {name: each[at] for name, each in stacks.items()}, x)
+    assert_same(found, x)
+
+
+def test_functional_call_passes_on_a_buffer_that_is_assigned(cpu, run):
+    class Counter(nn.Module):
+        def forward(self):
+            self.count = self.count + 1
+
+    counter, given = Counter(), pn.asarray(5)
+    counter.register_buffer("count", pn.asarray(0))
+    run(lambda count: nn.functional_call(counter, {"count": count}))(given)
+    assert (given.item(), counter.count.item()) == (6, 0)

@@ -13,7 +13,6 @@ from portanet import nn
 from portanet.bench.frameworks import Framework
 from portanet.bench.networks import CLASSES, LEARNING_RATE, Network
 from portanet.bench.rows import Array, BenchCase, Figure, ResultCheck, Row, Shapes, Target, TimedLoop
-from portanet.engines.opencl.engine import OpenCLEngine
 
 _ENCODER = Network("encoder", 8, 256, layers=6)
 _LENGTHS, _SETTLED = 23, 3  # after so many lengths, no other should need a kernel
@@ -118,8 +117,9 @@ def _worst_call(network: Network, lengths: Sequence[int], unit: str, framework: 
 
 
 def _kernels_built() -> int:
-    engine = pn.asarray(0).device.engine
-    return engine.runtime.kernels_built if isinstance(engine, OpenCLEngine) else 0
+    """Only the OpenCL engine counts them."""
+    runtime = getattr(pn.asarray(0).device.engine, "runtime", None)
+    return getattr(runtime, "kernels_built", 0)
 
 
 def _steps(network: Network, lengths: Sequence[int], specialize: bool, framework: Framework) -> TimedLoop:

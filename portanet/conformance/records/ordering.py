@@ -46,6 +46,7 @@ RECORDS = [
         "searchsorted",
         np.searchsorted,
         _located,
+        free_indices=False,
         differentiable=False,
         raises={ValueError: [Call(ones(2, 2), ones(2)), Call(ones(2), ones(2), side="middle")]},
     ),

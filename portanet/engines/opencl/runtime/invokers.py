@@ -10,8 +10,6 @@ from functools import partial
 from threading import Lock
 from typing import Any
 
-from pyopencl import invoker
-
 from portanet.lru import LruCache
 
 _GENERATOR = "generate_enqueue_and_set_args"
@@ -23,6 +21,8 @@ _replacing = Lock()
 @contextmanager
 def sharing_invokers() -> Iterator[None]:
     """In this block, pyopencl's generator is memoized. If a release of pyopencl renames it, that only costs time."""
+    from pyopencl import invoker  # importing it opens a cache, whose folder is chosen when a device is opened
+
     with _replacing:
         generate = getattr(invoker, _GENERATOR, None)
         try:
