@@ -1,0 +1,16 @@
+"""Gives PyTorch the device."""
+
+import torch
+from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
+
+def register() -> None:
+    if (taken := torch._C._get_privateuse1_backend_name()) != "privateuseone":
+        raise ImportError(f"PyTorch has room for one outside device, and {taken} has taken it; do not import that one")
+    torch.utils.rename_privateuse1_backend("portanet")  # the modules below name the device as they load
+    from portanet_torch import autocast, device, kernels, storages
+
+    _setup_privateuseone_for_python_backend("portanet", device)
+    kernels.register()
+    autocast.register()
+    storages.register()

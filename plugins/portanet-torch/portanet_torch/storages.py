@@ -1,0 +1,28 @@
+"""Stands in for the allocators that PyTorch expects of a device, and which only C++ can give it."""
+
+from typing import Any
+
+import torch
+
+import portanet as pn
+from portanet_torch.memory import Memory
+from portanet_torch.strides import row_major
+from portanet_torch.tensors import NAME, storage_for
+
+_aten = torch.library.Library("aten", "IMPL")
+
+
+def register() -> None:
+    on_other_devices: Any = torch.UntypedStorage.__new__
+
+    def new_storage(cls: Any, *args: Any, device: Any = None, **options: Any) -> Any:
+        """`deepcopy` and `torch.load` make storages, and with no allocator PyTorch would crash."""
+        if device is None or torch.device(device).type != NAME:
+            return on_other_devices(cls, *args, **({} if device is None else {"device": device}), **options)
+        if args and not isinstance(args[0], int):
+            return on_other_devices(cls, *args).to(device=device)
+        return storage_for(Memory.unwritten(row_major(args or (0,)), pn.uint8))
+
+    torch.UntypedStorage.__new__ = staticmethod(new_storage)  # type: ignore[assignment, method-assign]
+    # Scripts ask for pinned memory whatever the device. portanet stages its uploads by itself, so any memory will do.
+    _aten.impl("_pin_memory", lambda x, device=None: x.clone(), "CPU")
