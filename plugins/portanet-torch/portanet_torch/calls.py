@@ -248,7 +248,7 @@ class _Call:
             made = self._lower(operands)
             made = [made] if self._form is torch.Tensor else made
         is_pointwise = self._rule.kind in ("pointwise", "predicate")
-        return [each.conformed(value, is_pointwise) for each, value in zip(self._results, made, strict=True) if each]
+        return [each.conformed(value, is_pointwise) for each, value in zip(self._results, made, strict=False) if each]
 
     def _lower(self, operands: Sequence[pn.Tensor]) -> Any:
         function, working = self._rule.function, self._working

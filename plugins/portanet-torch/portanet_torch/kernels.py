@@ -35,9 +35,10 @@ def _is_of_use(op: Any) -> bool:
     """A decomposition never makes a view, and those that write are derived here."""
     if getattr(op, "namespace", None) != "aten" or op.is_view or op._schema.is_mutable:
         return False
-    is_dispatched = op in packet(op._schema.name.partition("::")[2])
-    # PyTorch's own kernel for all devices is as good, unless it only calls the `out=` form.
-    return is_dispatched and not is_composite(op) and not has_kernel(op, "CompositeExplicitAutograd")
+    name = op._schema.name.partition("::")[2]
+    # If no form of it has a kernel for the CPU, then PyTorch builds it from other ops for any device.
+    is_primitive = any(has_kernel(each, "CPU") for each in (*packet(name), *packet(f"{name}_")))
+    return op in packet(name) and not is_composite(op) and is_primitive
 
 
 def _kernel(op: AtenOp, rule: Rule) -> Callable[..., Any]:

@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -28,6 +29,8 @@ class Outcome(NamedTuple):
 def run(name):
     """The outcome for all of an entry's samples. One that raises does not hide a later one that is wrong."""
     entry, outcomes = ENTRIES[name], []
+    if name.startswith("jiterator"):
+        return Outcome("raises", "it compiles CUDA code, and raises on the CPU too")
     torch.manual_seed(0)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -49,8 +52,8 @@ def _compare(entry, args, kwargs):
     has_no_values = did_draw or entry.has_nondeterministic_output
     try:
         assert len(found) == len(expected)
-        for ours, theirs in zip(found, expected, strict=True):
-            _assert_same(ours, theirs, has_no_values)
+        for at, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
+            _assert_same(ours, theirs, has_no_values, lambda at=at: _results(entry, *tree_map(_widened, (args, kwargs)))[0][at])
     except AssertionError as error:
         return Outcome("wrong", f"{error}\nfor {args} and {kwargs}")
     return Outcome("random" if did_draw else "same")
@@ -65,6 +68,11 @@ def _moved(x):
     storage = x.untyped_storage().to(device=torch.device("portanet"))
     moved = torch.empty(0, dtype=x.dtype, device="portanet").set_(storage, x.storage_offset(), x.shape, x.stride())
     return moved.requires_grad_(x.requires_grad)
+
+
+def _widened(x):
+    is_float32 = torch.is_tensor(x) and x.dtype is torch.float32
+    return x.detach().double().requires_grad_(x.requires_grad) if is_float32 else x
 
 
 class _Refused(NamedTuple):
@@ -111,7 +119,7 @@ class _Draws:
         self.happened = has_moved or any(not torch.equal(each, seeded) for each in self._states)
 
 
-def _assert_same(ours, theirs, has_no_values):
+def _assert_same(ours, theirs, has_no_values, in_float64):
     if not torch.is_tensor(theirs):
         assert has_no_values or ours == theirs, f"{ours} is not {theirs}"
     elif has_no_values:
@@ -120,7 +128,11 @@ def _assert_same(ours, theirs, has_no_values):
         finite = theirs.detach().nan_to_num(0, 0, 0).abs()
         tolerance = max(TOLERANCE, torch.finfo(theirs.dtype).eps)
         scale = finite.max().item() if finite.numel() else 0
-        torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=1e-5 * max(scale, 1), equal_nan=True)
+        close = partial(torch.testing.assert_close, ours, theirs, rtol=tolerance, equal_nan=True)
+        try:
+            close(atol=1e-5 * max(scale, 1))
+        except AssertionError:  # an ill-conditioned sample, on which the CPU's own float32 is off by as much
+            close(atol=1e-5 * max(scale, 1) + 2 * (theirs - in_float64()).nan_to_num(0, 0, 0).abs().max().item())
     else:
         torch.testing.assert_close(ours, theirs)
 

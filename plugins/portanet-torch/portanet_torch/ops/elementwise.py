@@ -24,12 +24,15 @@ _ARITHMETIC: dict[str, Callable[..., Tensor]] = {
     "add": lambda x, y, alpha: x + _scaled(y, alpha),
     "addcdiv": lambda x, a, b, value: x + _scaled(a, value) / b,
     "addcmul": lambda x, a, b, value: x + _scaled(a, value) * b,
+    "angle": lambda x: pn.where(pn.isnan(x), x, pn.astype(x < 0, x.dtype) * math.pi),
     "clamp": pn.clip,
     "clamp_max": pn.minimum,
     "clamp_min": pn.maximum,
     "elu": lambda x, alpha, scale, inner: scale * pn.where(x > 0, x, alpha * pn.expm1(pn.minimum(x, 0) * inner)),
     "exp2": lambda x: 2**x,
     "fill": lambda x, value: value,
+    "fmax": lambda x, y: pn.where((x != x) | (y > x), y, x),
+    "fmin": lambda x, y: pn.where((x != x) | (y < x), y, x),
     "fmod": lambda x, y: pn.where(x < 0, -(abs(x) % abs(y)), abs(x) % abs(y)) if x.dtype is not pn.uint8 else x % y,
     "hardshrink_backward": lambda grad, x, limit: pn.where(abs(x) <= limit, 0, grad),
     "hardtanh": pn.clip,
@@ -52,7 +55,6 @@ _ARITHMETIC: dict[str, Callable[..., Tensor]] = {
     "threshold_backward": lambda grad, x, threshold: pn.where(x <= threshold, 0, grad),
     "where.self": lambda condition, x, y: pn.where(pn.astype(condition, pn.bool), x, y),
     "zero": pn.zeros_like,
-    "angle": lambda x: pn.where(pn.isnan(x), x, pn.astype(x < 0, x.dtype) * math.pi),
 }
 for _name, _function in _ARITHMETIC.items():
     pointwise(_name)(_function)

@@ -1,6 +1,9 @@
 """Convolution, pooling, norms, resampling and recurrent cells, with their gradients."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import chain, repeat
+from math import ceil
 from typing import Any
 
 import torch
@@ -106,13 +109,20 @@ def _batch_norm(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, traini
     if mean is None:
         return aten._native_batch_norm_legit.no_stats(x, weight, bias, training, momentum, eps)
     if not training:
-        return aten._native_batch_norm_legit_no_training(x, weight, bias, mean, variance, momentum, eps)
+        out = aten._native_batch_norm_legit_no_training(x, weight, bias, mean, variance, momentum, eps)[0]
+        return out, x.new_empty(0), x.new_empty(0)
     *results, new_mean, new_variance = aten._native_batch_norm_legit_functional(
         x, weight, bias, mean, variance, training, momentum, eps
     )
     mean.copy_(new_mean)
     variance.copy_(new_variance)
     return tuple(results)
+
+
+@lowering("_native_batch_norm_legit_no_training", "_batch_norm_no_update")
+def _batch_norm_in_evaluation(x: Tensor, weight: Any, bias: Any, mean: Tensor, variance: Tensor, *settings: float) -> Any:
+    out = F.batch_norm(x, mean, variance, weight, bias, False, *settings)
+    return chain([out], repeat(None))  # the statistics of the batch are for training
 
 
 direct("_batch_norm_with_update")(
@@ -123,8 +133,6 @@ for _name in (
     "native_layer_norm",
     "native_group_norm",
     "_native_batch_norm_legit_functional",
-    "_native_batch_norm_legit_no_training",
-    "_batch_norm_no_update",
     "_batch_norm_with_update_functional",
     "_safe_softmax",
 ):
@@ -148,6 +156,27 @@ for _axes in 1, 2, 3:
     _add_resampling_backward(f"_upsample_nearest_exact{_axes}d")
 
 
+def _antialiased(x: Tensor, size: Sequence[int], align_corners: bool, *factors: float | None, radius: int) -> Tensor:
+    """Pillow's resampling: a triangle or a cubic, stretched by the step when it shrinks, with its weights normalized."""
+    for axis, count, factor in zip((2, 3), size, factors, strict=True):
+        length = x.shape[axis]
+        step = (length - 1) / max(count - 1, 1) * (count > 1) if align_corners else 1 / factor if factor else length / count
+        stretch = max(step, 1)
+        centres = (pn.arange(count, dtype=x.dtype.arithmetic)[:, None] + 0.5) * step
+        taps = pn.floor(centres - radius * stretch + 0.5) + pn.arange(2 * ceil(radius * stretch) + 1)
+        t = abs(taps - centres + 0.5) / stretch
+        curve = 1 - t if radius == 1 else pn.where(t < 1, (1.5 * t - 2.5) * t * t + 1, (((5 - t) * t - 8) * t + 4) / 2)
+        weights = pn.where((t < radius) & (taps >= 0) & (taps < length), curve, 0)
+        taken = pn.take(x, pn.astype(pn.clip(taps, 0, length - 1), pn.int64), axis=axis)
+        x = (taken * (weights / weights.sum(1, keepdims=True)).reshape(*taps.shape, *[1] * (3 - axis))).sum(axis + 1)
+    return x
+
+
+for _name, _radius in ("_upsample_bilinear2d_aa", 1), ("_upsample_bicubic2d_aa", 2):
+    lowering(_name)(partial(_antialiased, radius=_radius))
+    _add_resampling_backward(_name)
+
+
 @lowering("grid_sampler_2d", "grid_sampler_3d")
 def _grid_sample(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Tensor:
     settings: Any = ("bilinear", "nearest", "bicubic")[mode], ("zeros", "border", "reflection")[padding]
@@ -157,6 +186,20 @@ def _grid_sample(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners
 @lowering("grid_sampler_2d_backward", "grid_sampler_3d_backward")
 def _grid_sample_backward(grad: Tensor, x: Tensor, grid: Tensor, *settings: Any) -> Any:
     return _pulled_back(lambda x, grid: _grid_sample(x, grid, *settings[:-1]), grad, x, grid)
+
+
+# Losses that PyTorch decomposes only forward
+
+
+@lowering("multi_margin_loss_backward")
+def _multi_margin_backward(grad: Tensor, x: Tensor, *args: Any) -> Any:
+    others = [wrap(each) if isinstance(each, Tensor) else each for each in args]
+    return _pulled_back(lambda x: read(aten.multi_margin_loss(wrap(x.copy()), *others)), grad, x)[0]
+
+
+@lowering("multilabel_margin_loss_backward")
+def _multilabel_margin_backward(grad: Tensor, x: Tensor, target: Tensor, reduction: int, _: Tensor) -> Any:
+    return _pulled_back(lambda x: read(aten.multilabel_margin_loss(wrap(x.copy()), wrap(target), reduction)), grad, x)[0]
 
 
 # Recurrent cells. The workspace that PyTorch keeps for the backward pass holds the gates.

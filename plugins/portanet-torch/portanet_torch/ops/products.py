@@ -37,7 +37,8 @@ lowering("_cdist_forward")(lambda a, b, p, mode: _distances(a, b, p))
 
 @lowering("_cdist_backward")
 def _distances_backward(grad: Tensor, a: Tensor, b: Tensor, p: float, distances: Tensor) -> Any:
-    return pn.vjp(lambda a: _distances(a, b, p), pn.broadcast_to(a, (*grad.shape[:-1], a.shape[-1])))[1](grad)[0]
+    batch = pn.broadcast_to(a, (*grad.shape[:-1], a.shape[-1]))
+    return pn.vjp(lambda a: _distances(a, b, p), batch)[1](grad)[0] if grad.size else None
 
 
 @decomposition("_pdist_forward")

@@ -2,6 +2,8 @@
 
 import math
 
+from numpy.polynomial import Polynomial
+
 import portanet as pn
 from portanet import Tensor
 from portanet_torch.table import pointwise
@@ -55,6 +57,24 @@ def _digamma(x: Tensor) -> Tensor:
     found = pn.log(z) - 0.5 / z - series - sum(1 / (positive + step) for step in range(_SHIFT))
     reflected = pn.where(x == pn.round(x), math.nan, found - math.pi / pn.tan(math.pi * (x - pn.round(x))))
     return pn.where(x == 0, pn.copysign(math.inf, -x), pn.where(x < 0, reflected, found))
+
+
+@pointwise("polygamma")
+def _polygamma(n: int, x: Tensor) -> Tensor:
+    """(−1)ⁿ⁺¹ n! ζ(n + 1, x) by the Euler-Maclaurin formula, and for negative x the nth derivative of the reflection."""
+    if n == 0:
+        return _digamma(x)
+    positive = pn.where(x < 0, 1 - x, x)
+    z, factorial = positive + _SHIFT, math.factorial
+    series = sum(each * (factorial(2 * k + n - 1) / factorial(2 * k)) / z ** (2 * k + n) for k, each in enumerate(_BERNOULLI, 1))
+    terms = 0.5 / z ** (n + 1) + sum(1 / (positive + step) ** (n + 1) for step in range(_SHIFT))
+    found = (-1) ** (n + 1) * (float(factorial(n - 1)) / z**n + float(factorial(n)) * terms + series)
+    derivative = Polynomial([0, 1])  # of cot(πx), as a polynomial in it
+    for _ in range(n):
+        derivative = derivative.deriv() * Polynomial([-math.pi, 0, -math.pi])
+    cotangent = 1 / pn.tan(math.pi * (x - pn.round(x)))
+    poles = sum(float(each) * cotangent**power for power, each in enumerate(derivative.coef) if each)
+    return pn.where(x < 0, (-1) ** n * found - math.pi * poles, found)
 
 
 @pointwise("gcd")

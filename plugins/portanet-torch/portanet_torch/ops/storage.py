@@ -124,6 +124,16 @@ def _download(x: torch.Tensor) -> torch.Tensor:
     return torch.from_numpy(read(x).numpy()).to(x.dtype)
 
 
+@direct("as_strided_scatter")
+def _as_strided_scatter(x: torch.Tensor, source: torch.Tensor, *layout: Any) -> torch.Tensor:
+    copy = point_at(x.new_empty(0), x.untyped_storage().clone(), layout_of(x))
+    copy.as_strided(*layout).copy_(source)
+    return copy
+
+
+direct("_efficientzerotensor")(torch.zeros)
+
+
 @direct("record_stream.default")
 def _record_stream(x: torch.Tensor, stream: Any) -> None:
     """There is one queue, so nothing can overtake a use of `x`."""
