@@ -34,6 +34,7 @@ class LayerCase:
 
 
 _ROWS, _LINES, _IMAGES, _TOKENS = grid((5, 9), 0), grid((2, 4, 9), 0), grid((2, 4, 5, 6), 0), grid((3, 2, 9), 0)
+_VOLUMES = grid((2, 4, 3, 4, 3), 0)
 _CLASSES, _TARGETS = np.array([0, 8, 3, 3, 5]), grid((5, 9), 1, 1)
 
 
@@ -56,6 +57,8 @@ GROUPS: dict[str, dict[str, LayerCase]] = {
         "Conv1d": LayerCase(lambda: nn.Conv1d(4, 3, 2, stride=2, dilation=2), (_LINES,), "product"),
         "ConvTranspose1d": LayerCase(lambda: nn.ConvTranspose1d(4, 3, 3), (_LINES,), "product"),
         "ConvTranspose2d": LayerCase(lambda: nn.ConvTranspose2d(4, 3, 3, stride=2), (_IMAGES,), "product"),
+        "Conv3d": LayerCase(lambda: nn.Conv3d(4, 3, 2, padding=1), (_VOLUMES,), "product"),
+        "ConvTranspose3d": LayerCase(lambda: nn.ConvTranspose3d(4, 3, 2, stride=2), (_VOLUMES,), "product"),
     },
     "resampling": {
         "MaxPool2d": LayerCase(lambda: nn.MaxPool2d(2), (_IMAGES,)),
@@ -64,6 +67,9 @@ GROUPS: dict[str, dict[str, LayerCase]] = {
         "AvgPool2d": LayerCase(lambda: nn.AvgPool2d(3, 2, 1), (_IMAGES,)),
         "AdaptiveAvgPool1d": LayerCase(lambda: nn.AdaptiveAvgPool1d(4), (_LINES,)),
         "AdaptiveAvgPool2d": LayerCase(lambda: nn.AdaptiveAvgPool2d(1), (_IMAGES,)),
+        "MaxPool3d": LayerCase(lambda: nn.MaxPool3d(2), (_VOLUMES,)),
+        "AvgPool3d": LayerCase(lambda: nn.AvgPool3d(2, 1), (_VOLUMES,)),
+        "AdaptiveAvgPool3d": LayerCase(lambda: nn.AdaptiveAvgPool3d(1), (_VOLUMES,)),
         "Upsample": LayerCase(lambda: nn.Upsample(scale_factor=2, mode="linear"), (_LINES,)),
         "Flatten": LayerCase(nn.Flatten, (_IMAGES,)),
         "Identity": LayerCase(nn.Identity, (_ROWS,)),
@@ -71,6 +77,7 @@ GROUPS: dict[str, dict[str, LayerCase]] = {
     "batch norm": {
         "BatchNorm2d": LayerCase(lambda: nn.BatchNorm2d(4), (_IMAGES,)),
         "BatchNorm1d": LayerCase(lambda: nn.BatchNorm1d(9).eval(), (_ROWS,)),
+        "BatchNorm3d": LayerCase(lambda: nn.BatchNorm3d(4), (_VOLUMES,)),
     },
     "norms": {
         "RMSNorm": LayerCase(lambda: nn.RMSNorm(9, eps=1e-6), (_ROWS,)),

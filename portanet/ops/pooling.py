@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from itertools import product
 from math import inf, prod
 
@@ -31,6 +31,7 @@ from portanet.ops.primitives import (
     broadcast,
     cast,
     order_of,
+    permute,
     positions,
     reshape,
     select,
@@ -79,7 +80,7 @@ def _tap_numbers(shape: Shape, axes: tuple[int, ...], device: Device) -> Tensor:
 
 
 def _has_kernel(family: type[PoolSpec], x: Tensor, stencils: Stencils) -> bool:
-    fits = x.size > 0 and prod(stencil.taps for stencil in stencils) <= PoolSpec.MOST_TAPS
+    fits = x.size > 0 and len(stencils) <= 2 and prod(stencil.taps for stencil in stencils) <= PoolSpec.MOST_TAPS
     return family in x.device.info.optional_families and fits
 
 
@@ -111,6 +112,25 @@ def _kernel(
 @_kernel.batching
 def _pool_examples(*inputs: Tensor, **params: Hashable) -> list[Tensor]:
     return with_examples_merged(_kernel, *inputs, **params)
+
+
+def _in_two_passes(
+    x: Tensor, stencils: Stencils, first: Callable[..., Tensor], second: Callable[..., Tensor]
+) -> Tensor:
+    """Pool a volume as images, which the kernels take: each plane by `first`, and then through the planes by `second`.
+
+    In this order, the first of tied maxima is still the first in row-major order.
+    """
+    (batch, channels, depth, *plane), windows = x.shape, [stencil.windows for stencil in stencils]
+    if order_of(x)[-1] == 1:  # with the channels last, the depth merges with the batch without a copy
+        swap = partial(permute, axes=(0, 2, 1, 3, 4))
+        planes = first(reshape(swap(x), (batch * depth, channels, *plane)), stencils=stencils[1:])
+        planes = swap(reshape(planes, (batch, depth, channels, *windows[1:])))
+    else:
+        planes = first(reshape(x, (batch, channels * depth, *plane)), stencils=stencils[1:])
+    area = prod(windows[1:])
+    pooled = second(reshape(planes, (batch, channels, depth, area)), stencils=(stencils[0], Stencil(area, area, 1)))
+    return reshape(pooled, (batch, channels, *windows))
 
 
 @Op
@@ -151,6 +171,8 @@ _max_pool.derivatives(
 
 
 def max_pool(x: Tensor, *, stencils: Stencils) -> Tensor:
+    if len(stencils) == 3:
+        return _in_two_passes(x, stencils, max_pool, max_pool)
     if not _has_kernel(MaxPoolSpec, x, stencils):
         return _max_pool(x, stencils=stencils)
     if not needs_gradient([x._live()]):
@@ -192,8 +214,22 @@ def _is_global(stencils: Stencils) -> bool:
     return all(stencil.windows == 1 and stencil.taps == stencil.length and not stencil.before for stencil in stencils)
 
 
-@Op
 def average_pool(x: Tensor, *, stencils: Stencils, counts_padding: bool, divisor: int | None) -> Tensor:
+    pool = _average_volumes if len(stencils) == 3 and not _is_global(stencils) else _average_pool
+    return pool(x, stencils=stencils, counts_padding=counts_padding, divisor=divisor)
+
+
+@Op
+def _average_volumes(x: Tensor, *, stencils: Stencils, counts_padding: bool, divisor: int | None) -> Tensor:
+    """A window's count is the product of those along each axis. Halves are rounded after the second pass alone."""
+    first, second = [
+        partial(_average_pool, counts_padding=counts_padding, divisor=each) for each in (divisor and 1, divisor)
+    ]
+    return cast(_in_two_passes(cast(x, x.dtype.arithmetic), stencils, first, second), x.dtype)
+
+
+@Op
+def _average_pool(x: Tensor, *, stencils: Stencils, counts_padding: bool, divisor: int | None) -> Tensor:
     if _has_kernel(AveragePoolSpec, x, stencils) and not _is_global(stencils):
         return _kernel(x, family=AveragePoolSpec, stencils=stencils, counts_padding=counts_padding, divisor=divisor)
     windows, (_, axes), wide = slide(x, stencils), _windowed(x.shape, stencils), x.dtype.arithmetic
@@ -215,7 +251,7 @@ def _average_pool_gradient(
     return cast(unslide(spread(shares, *_windowed(grad.shape, stencils)), stencils), grad.dtype)
 
 
-average_pool.derivatives(
+_average_pool.derivatives(
     x=lambda grad, like, stencils, counts_padding, divisor: _average_pool_gradient(
         grad, stencils=stencils, counts_padding=counts_padding, divisor=divisor, order=like.layout.order
     )

@@ -11,7 +11,7 @@ from portanet import nn
 from portanet.nn import functional as F
 from tests.helpers.parity import assert_parity, normal
 
-LINES, IMAGES = (2, 4, 9), (2, 4, 7, 8)
+LINES, IMAGES, VOLUMES = (2, 4, 9), (2, 4, 7, 8), (2, 4, 5, 4, 6)
 LAYERS = [
     ("Conv1d", (4, 6, 3), {"stride": 2, "padding": 2, "dilation": 2, "groups": 2}, LINES),
     ("Conv1d", (4, 3, 4), {"padding": "same", "padding_mode": "circular", "bias": False}, LINES[1:]),
@@ -30,6 +30,15 @@ LAYERS = [
     ("AdaptiveAvgPool1d", (4,), {}, LINES),
     ("AdaptiveAvgPool2d", (1,), {}, IMAGES),
     ("AdaptiveAvgPool2d", ((10, None),), {}, IMAGES),
+    ("Conv3d", (4, 6, (2, 3, 3)), {"stride": (2, 1, 2), "padding": 1, "dilation": (2, 1, 1), "groups": 2}, VOLUMES),
+    ("Conv3d", (4, 4, 2), {"padding": "same", "groups": 4, "padding_mode": "replicate"}, VOLUMES[1:]),
+    ("ConvTranspose3d", (4, 2, 3), {"stride": (2, 1, 2), "padding": 1, "output_padding": (1, 0, 0)}, VOLUMES),
+    ("MaxPool3d", ((3, 2, 2), 2, 1, (1, 2, 1)), {"ceil_mode": True}, VOLUMES),
+    ("AvgPool3d", (3, 2, 1), {"ceil_mode": True}, VOLUMES),
+    ("AvgPool3d", (3, 2, 1), {"count_include_pad": False}, VOLUMES[1:]),
+    ("AvgPool3d", (2,), {"divisor_override": 3}, VOLUMES),
+    ("AdaptiveAvgPool3d", ((3, None, 2),), {}, VOLUMES),
+    ("AdaptiveAvgPool3d", ((1, 2, 3),), {}, VOLUMES),
 ]
 
 
@@ -57,13 +66,22 @@ def test_a_small_cnn_matches_pytorch(cpu, torch):
     assert_parity(build, normal(*IMAGES), run=pn.jit)
 
 
+def test_a_small_cnn_of_volumes_matches_pytorch(cpu, torch):
+    def build(nn):
+        layers = nn.Conv3d(4, 5, 2, bias=False), nn.BatchNorm3d(5), nn.AvgPool3d(2, 1), nn.MaxPool3d(2)
+        return nn.Sequential(*layers, nn.AdaptiveAvgPool3d(1))
+
+    assert_parity(build, normal(*VOLUMES), run=pn.jit)
+
+
+@pytest.mark.parametrize(("pool", "shape"), [("max_pool2d", IMAGES), ("max_pool3d", VOLUMES)], ids=["2d", "3d"])
 @pytest.mark.parametrize("settings", [(2,), (3, 2, 1), (4, 1, 2)], ids=str)
 @pytest.mark.parametrize("value", [0, -np.inf], ids=str)
-def test_the_first_of_tied_maxima_gets_the_gradient(cpu, run, torch, settings, value):
-    x = np.where(normal(*IMAGES) > 1, 1, value).astype(np.float32)
+def test_the_first_of_tied_maxima_gets_the_gradient(cpu, run, torch, pool, shape, settings, value):
+    x = np.where(normal(*shape) > 1, 1, value).astype(np.float32)
     theirs = torch.tensor(x, requires_grad=True)
-    torch.nn.functional.max_pool2d(theirs, *settings).sum().backward()
-    assert_array_equal(run(pn.grad(lambda x: F.max_pool2d(x, *settings).sum()))(pn.asarray(x)), theirs.grad)
+    getattr(torch.nn.functional, pool)(theirs, *settings).sum().backward()
+    assert_array_equal(run(pn.grad(lambda x: getattr(F, pool)(x, *settings).sum()))(pn.asarray(x)), theirs.grad)
 
 
 @pytest.mark.parametrize(

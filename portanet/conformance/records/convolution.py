@@ -26,7 +26,8 @@ def _given(**settings: Sequence[int]) -> dict[str, Any]:
 
 def _images(d: Draw, channels: int, least: Sequence[int], domain: Domain = MODERATE) -> Input:
     batch = d.option((d.length(most=3),), (2,), ())
-    return d.tensor((*batch, channels, *[max(each, 1) + d.length(most=4) for each in least]), domain)
+    spare = 4 if len(least) < 3 else 2  # the references visit each position in Python
+    return d.tensor((*batch, channels, *[max(each, 1) + d.length(most=spare) for each in least]), domain)
 
 
 def _shortest(taps: Sequence[int], dilation: Sequence[int], padding: Sequence[int]) -> list[int]:
@@ -74,7 +75,7 @@ def _means(count: int, d: Draw) -> Call:
 
 
 def _adapted(count: int, d: Draw) -> Call:
-    sizes = _sizes(d, count, 1, 2, 3, 7)
+    sizes = _sizes(d, count, 1, 2, 3, 7 if count < 3 else 4)
     lengths = [size * d.option(1, 2, 4) + d.option(0, 0, 1, -size // 2 + 1) for size in sizes]
     x = d.tensor((*d.shape(range(1, 3), elements=4), *lengths), MODERATE)
     return Call(x, d.option(tuple(sizes), sizes[0], (*sizes[:-1], None)))
@@ -89,7 +90,7 @@ def _bad_filters(count: int) -> list[Call]:
         Call(x, ones(2, 2)),
         Call(x, weight, ones(3)),
         Call(x, weight, stride=0),
-        Call(x, weight, stride=(1, 1, 1)),
+        Call(x, weight, stride=(1,) * (count + 1)),
         Call(x, weight, padding=-1),
         Call(x, weight, groups=3),
     ]
@@ -108,7 +109,7 @@ def _bad_transposes(count: int) -> list[Call]:
 
 def _bad_sizes(count: int) -> list[Call]:
     x = ones(1, 2, *[4] * count)
-    return [Call(ones(*[4] * count), 2), Call(x, 0), Call(x, (2, 2, 2))]
+    return [Call(ones(*[4] * count), 2), Call(x, 0), Call(x, (2,) * (count + 1))]
 
 
 def _bad_windows(count: int) -> list[Call]:
@@ -116,7 +117,7 @@ def _bad_windows(count: int) -> list[Call]:
     return [*_bad_sizes(count), Call(x, 5), Call(x, 2, stride=0), Call(x, 2, padding=2)]
 
 
-def _in_1d_and_2d(
+def _in_each_rank(
     name: str,
     reference: Callable[..., Any],
     arguments: Callable[[int, Draw], Call],
@@ -131,17 +132,17 @@ def _in_1d_and_2d(
             partial(arguments, count),
             tolerance,
             dtypes=dtypes,
-            costly=count == 1,
+            costly=count != 2,
             raises={ValueError: refused(count)},
         )
-        for count in (1, 2)
+        for count in (1, 2, 3)
     ]
 
 
 RECORDS = [
-    *_in_1d_and_2d("conv", convolution.convolution, _convolved, _bad_convolutions),
-    *_in_1d_and_2d("conv_transpose", convolution.transposed_convolution, _transposed, _bad_transposes),
-    *_in_1d_and_2d("max_pool", convolution.max_pool, _maxima, _bad_windows, tolerance=CHOSEN, dtypes=NUMBERS),
-    *_in_1d_and_2d("avg_pool", convolution.average_pool, _means, _bad_windows),
-    *_in_1d_and_2d("adaptive_avg_pool", convolution.adaptive_average_pool, _adapted, _bad_sizes),
+    *_in_each_rank("conv", convolution.convolution, _convolved, _bad_convolutions),
+    *_in_each_rank("conv_transpose", convolution.transposed_convolution, _transposed, _bad_transposes),
+    *_in_each_rank("max_pool", convolution.max_pool, _maxima, _bad_windows, tolerance=CHOSEN, dtypes=NUMBERS),
+    *_in_each_rank("avg_pool", convolution.average_pool, _means, _bad_windows),
+    *_in_each_rank("adaptive_avg_pool", convolution.adaptive_average_pool, _adapted, _bad_sizes),
 ]

@@ -14,7 +14,14 @@ from portanet.nn.functional.activations import (
     tanh,
 )
 from portanet.nn.functional.attention import scaled_dot_product_attention
-from portanet.nn.functional.convolution import conv1d, conv2d, conv_transpose1d, conv_transpose2d
+from portanet.nn.functional.convolution import (
+    conv1d,
+    conv2d,
+    conv3d,
+    conv_transpose1d,
+    conv_transpose2d,
+    conv_transpose3d,
+)
 from portanet.nn.functional.dropout import dropout
 from portanet.nn.functional.embedding import embedding
 from portanet.nn.functional.linear_maps import linear
@@ -31,10 +38,13 @@ from portanet.nn.functional.norms import batch_norm, group_norm, layer_norm, rms
 from portanet.nn.functional.pooling import (
     adaptive_avg_pool1d,
     adaptive_avg_pool2d,
+    adaptive_avg_pool3d,
     avg_pool1d,
     avg_pool2d,
+    avg_pool3d,
     max_pool1d,
     max_pool2d,
+    max_pool3d,
 )
 from portanet.nn.functional.positions import rotary, sinusoidal_positions
 from portanet.nn.functional.ternary import bit_linear
@@ -43,15 +53,19 @@ from portanet.nn.functional.upsampling import interpolate
 __all__ = [
     "adaptive_avg_pool1d",
     "adaptive_avg_pool2d",
+    "adaptive_avg_pool3d",
     "avg_pool1d",
     "avg_pool2d",
+    "avg_pool3d",
     "batch_norm",
     "binary_cross_entropy_with_logits",
     "bit_linear",
     "conv1d",
     "conv2d",
+    "conv3d",
     "conv_transpose1d",
     "conv_transpose2d",
+    "conv_transpose3d",
     "cross_entropy",
     "dropout",
     "elu",
@@ -67,6 +81,7 @@ __all__ = [
     "log_softmax",
     "max_pool1d",
     "max_pool2d",
+    "max_pool3d",
     "mse_loss",
     "nll_loss",
     "relu",

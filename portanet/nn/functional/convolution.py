@@ -12,7 +12,7 @@ from portanet.ops.pointwise import FLOATS
 from portanet.ops.primitives import cast, zero
 from portanet.ops.windows import Stencil
 
-__all__ = ["conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d"]
+__all__ = ["conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"]
 
 
 @operation(compute="operands")
@@ -49,6 +49,20 @@ def conv2d(
 
 
 @operation(compute="operands")
+def conv3d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+) -> Tensor:
+    """`conv2d` along three axes: (batch, in, depth, height, width) with a weight (out, in / groups, *taps)."""
+    return _convolution("conv3d", 3, input, weight, bias, stride, padding, dilation, groups)
+
+
+@operation(compute="operands")
 def conv_transpose1d(
     input: Tensor,
     weight: Tensor,
@@ -80,6 +94,21 @@ def conv_transpose2d(
     length becomes (length − 1)·stride − 2·padding + dilation·(taps − 1) + 1 + output_padding.
     """
     return _transposed("conv_transpose2d", 2, input, weight, bias, stride, padding, output_padding, groups, dilation)
+
+
+@operation(compute="operands")
+def conv_transpose3d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+) -> Tensor:
+    """`conv_transpose2d` along three axes: (batch, in, depth, height, width) and a weight (in, out / groups, *taps)."""
+    return _transposed("conv_transpose3d", 3, input, weight, bias, stride, padding, output_padding, groups, dilation)
 
 
 def margins(

@@ -11,7 +11,7 @@ from portanet.ops.windows import Stencil
 
 Sizes: TypeAlias = int | Sequence[int]
 
-_AXES = {1: "length", 2: "height, width"}
+_AXES = {1: "length", 2: "height, width", 3: "depth, height, width"}
 
 
 def per_axis(name: str, what: str, sizes: Sizes, count: int, least: int = 1) -> tuple[int, ...]:

@@ -11,7 +11,17 @@ from portanet.ops.operation import operation
 from portanet.ops.pointwise import FLOATS, NUMBERS
 from portanet.ops.windows import Stencil, Stencils
 
-__all__ = ["adaptive_avg_pool1d", "adaptive_avg_pool2d", "avg_pool1d", "avg_pool2d", "max_pool1d", "max_pool2d"]
+__all__ = [
+    "adaptive_avg_pool1d",
+    "adaptive_avg_pool2d",
+    "adaptive_avg_pool3d",
+    "avg_pool1d",
+    "avg_pool2d",
+    "avg_pool3d",
+    "max_pool1d",
+    "max_pool2d",
+    "max_pool3d",
+]
 
 
 @operation()
@@ -41,6 +51,19 @@ def max_pool2d(
     The lengths are `conv2d`'s; `ceil_mode` rounds them up. Of ties, the first gets the gradient.
     """
     return _max_pool("max_pool2d", 2, input, kernel_size, stride, padding, dilation, ceil_mode)
+
+
+@operation()
+def max_pool3d(
+    input: Tensor,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+) -> Tensor:
+    """`max_pool2d` along the last three axes of (batch, channels, depth, height, width)."""
+    return _max_pool("max_pool3d", 3, input, kernel_size, stride, padding, dilation, ceil_mode)
 
 
 @operation()
@@ -76,6 +99,22 @@ def avg_pool2d(
 
 
 @operation()
+def avg_pool3d(
+    input: Tensor,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Tensor:
+    """`avg_pool2d` along the last three axes of (batch, channels, depth, height, width)."""
+    return _average_pool(
+        "avg_pool3d", 3, input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
+    )
+
+
+@operation()
 def adaptive_avg_pool1d(input: Tensor, output_size: Sizes) -> Tensor:
     """`adaptive_avg_pool2d` along the last axis."""
     return _adaptive_pool("adaptive_avg_pool1d", 1, input, output_size)
@@ -88,6 +127,12 @@ def adaptive_avg_pool2d(input: Tensor, output_size: int | Sequence[int | None]) 
     A size of None keeps that length.
     """
     return _adaptive_pool("adaptive_avg_pool2d", 2, input, output_size)
+
+
+@operation()
+def adaptive_avg_pool3d(input: Tensor, output_size: int | Sequence[int | None]) -> Tensor:
+    """`adaptive_avg_pool2d` along the last three axes of (batch, channels, depth, height, width)."""
+    return _adaptive_pool("adaptive_avg_pool3d", 3, input, output_size)
 
 
 def _max_pool(

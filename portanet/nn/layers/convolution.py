@@ -17,7 +17,7 @@ from portanet.ops.creation import zeros
 from portanet.ops.joining import pad
 from portanet.ops.primitives import arranged
 
-__all__ = ["Conv1d", "Conv2d", "ConvTranspose1d", "ConvTranspose2d"]
+__all__ = ["Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d", "ConvTranspose3d"]
 
 _PAD_MODES: dict[str, Literal["reflect", "edge", "wrap"]] = {
     "reflect": "reflect",
@@ -106,7 +106,7 @@ class _Conv(_Filters):
         if self.padding_mode != "zeros":
             x = pad(x, [(0, 0)] * (x.ndim - self._axes) + self._margins(), _PAD_MODES[self.padding_mode])
             padding = "valid"
-        convolve = F.conv1d if self._axes == 1 else F.conv2d
+        convolve = (F.conv1d, F.conv2d, F.conv3d)[self._axes - 1]
         return convolve(x, self.weight, self.bias, self.stride, padding, self.dilation, self.groups)
 
 
@@ -120,6 +120,12 @@ class Conv2d(_Conv):
     """From (batch, in_channels, height, width) to (batch, out_channels, ...). See `functional.conv2d`."""
 
     _axes = 2
+
+
+class Conv3d(_Conv):
+    """From (batch, in_channels, depth, height, width) to (batch, out_channels, ...). See `functional.conv2d`."""
+
+    _axes = 3
 
 
 class _ConvTranspose(_Filters):
@@ -149,7 +155,7 @@ class _ConvTranspose(_Filters):
     def forward(self, x: Tensor, output_size: Sizes | None = None) -> Tensor:
         """`output_size` picks one of the sizes that a convolution would bring to that of `x`."""
         extra = self.output_padding if output_size is None else self._padding_for(x, output_size)
-        convolve = F.conv_transpose1d if self._axes == 1 else F.conv_transpose2d
+        convolve = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)[self._axes - 1]
         return convolve(x, self.weight, self.bias, self.stride, self.padding, extra, self.groups, self.dilation)
 
     def _padding_for(self, x: Tensor, output_size: Sizes) -> tuple[int, ...]:
@@ -179,3 +185,9 @@ class ConvTranspose2d(_ConvTranspose):
     """From (batch, in_channels, height, width) to (batch, out_channels, ...). See `functional.conv_transpose2d`."""
 
     _axes = 2
+
+
+class ConvTranspose3d(_ConvTranspose):
+    """From (batch, in_channels, depth, height, width) to (batch, out_channels, ...). See `ConvTranspose2d`."""
+
+    _axes = 3

@@ -18,7 +18,7 @@ from portanet.ops.creation import ones, zeros
 from portanet.ops.faults import no_fault
 from portanet.ops.operands import as_shape, as_tensor
 
-__all__: list[str] = ["BatchNorm1d", "BatchNorm2d", "GroupNorm", "LayerNorm", "RMSNorm"]
+__all__: list[str] = ["BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "GroupNorm", "LayerNorm", "RMSNorm"]
 
 _count_batch = Op(lambda count: count + no_fault(count.device), "batch_norm")
 
@@ -191,3 +191,9 @@ class BatchNorm2d(_BatchNorm):
     """As `BatchNorm1d`, for each channel of (batch, channels, height, width)."""
 
     _SHAPES: ClassVar = {4: "(batch, channels, height, width)"}
+
+
+class BatchNorm3d(_BatchNorm):
+    """As `BatchNorm1d`, for each channel of (batch, channels, depth, height, width)."""
+
+    _SHAPES: ClassVar = {5: "(batch, channels, depth, height, width)"}

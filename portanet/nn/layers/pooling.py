@@ -8,7 +8,17 @@ from portanet.nn import functional as F
 from portanet.nn.functional.geometry import Sizes
 from portanet.nn.module import Module
 
-__all__ = ["AdaptiveAvgPool1d", "AdaptiveAvgPool2d", "AvgPool1d", "AvgPool2d", "MaxPool1d", "MaxPool2d"]
+__all__ = [
+    "AdaptiveAvgPool1d",
+    "AdaptiveAvgPool2d",
+    "AdaptiveAvgPool3d",
+    "AvgPool1d",
+    "AvgPool2d",
+    "AvgPool3d",
+    "MaxPool1d",
+    "MaxPool2d",
+    "MaxPool3d",
+]
 
 
 class _MaxPool(Module):
@@ -45,6 +55,13 @@ class MaxPool2d(_MaxPool):
         return F.max_pool2d(x, self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode)
 
 
+class MaxPool3d(_MaxPool):
+    """The maximum of each window of (batch, channels, depth, height, width). See `functional.max_pool2d`."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.max_pool3d(x, self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode)
+
+
 class _AvgPool(Module):
     def __init__(
         self,
@@ -68,9 +85,7 @@ class AvgPool1d(_AvgPool):
         return F.avg_pool1d(x, self.kernel_size, self.stride, self.padding, self.ceil_mode, self.count_include_pad)
 
 
-class AvgPool2d(_AvgPool):
-    """The mean of each window of (batch, channels, height, width). See `functional.avg_pool2d`."""
-
+class _AvgPoolWithDivisor(_AvgPool):
     def __init__(
         self,
         kernel_size: Sizes,
@@ -83,9 +98,8 @@ class AvgPool2d(_AvgPool):
         super().__init__(kernel_size, stride, padding, ceil_mode, count_include_pad)
         self.divisor_override = divisor_override
 
-    def forward(self, x: Tensor) -> Tensor:
-        return F.avg_pool2d(
-            x,
+    def _settings(self) -> tuple[Sizes, Sizes, Sizes, bool, bool, int | None]:
+        return (
             self.kernel_size,
             self.stride,
             self.padding,
@@ -93,6 +107,20 @@ class AvgPool2d(_AvgPool):
             self.count_include_pad,
             self.divisor_override,
         )
+
+
+class AvgPool2d(_AvgPoolWithDivisor):
+    """The mean of each window of (batch, channels, height, width). See `functional.avg_pool2d`."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.avg_pool2d(x, *self._settings())
+
+
+class AvgPool3d(_AvgPoolWithDivisor):
+    """The mean of each window of (batch, channels, depth, height, width). See `functional.avg_pool2d`."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.avg_pool3d(x, *self._settings())
 
 
 class AdaptiveAvgPool1d(Module):
@@ -116,6 +144,19 @@ class AdaptiveAvgPool2d(Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return F.adaptive_avg_pool2d(x, self.output_size)
+
+    def extra_repr(self) -> str:
+        return f"output_size={self.output_size}"
+
+
+class AdaptiveAvgPool3d(Module):
+    """Means that bring (batch, channels, depth, height, width) to `output_size`. See `AdaptiveAvgPool2d`."""
+
+    def __init__(self, output_size: int | Sequence[int | None]) -> None:
+        self.output_size = output_size
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.adaptive_avg_pool3d(x, self.output_size)
 
     def extra_repr(self) -> str:
         return f"output_size={self.output_size}"
