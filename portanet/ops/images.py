@@ -1,47 +1,52 @@
 """Resampling of images."""
 
 from collections.abc import Sequence
+from math import prod
 
 from portanet.core.dispatch import Op
 from portanet.core.tensor import Tensor
 from portanet.dtypes import int64, uint64
 from portanet.errors import ArgumentError, ShapeError
 from portanet.layout import Shape
-from portanet.ops.arithmetic import maximum, minimum
+from portanet.ops.arithmetic import clip, maximum, minimum
 from portanet.ops.gathering import take_checked
 from portanet.ops.logic import where
 from portanet.ops.operands import as_shape, as_tensor, require
 from portanet.ops.operation import operation
-from portanet.ops.pointwise import NUMBERS
-from portanet.ops.primitives import along, cast, positions
+from portanet.ops.pointwise import FLOATS, NUMBERS
+from portanet.ops.primitives import along, cast, positions, reshape, total, zero
 
-_HEIGHT, _WIDTH = 2, 3
+_RANKS = {"nearest": (4, 5), "bilinear": (4,), "bicubic": (4,), "trilinear": (5,)}
+_SHARPNESS = -0.75  # the parameter a of Keys's cubic convolution, as PyTorch and OpenCV set it
 
 
 @operation()
 def resize(x: Tensor, /, out_shape: Sequence[int], mode: str = "bilinear") -> Tensor:
     """Images (batch, channels, height, width) resampled to `out_shape`: (height, width), or all four lengths.
 
-    "nearest" reads pixel floor(dst · in / out). "bilinear" uses half-pixel centres, and clamps at the edges. Integer
-    results are exact, truncated toward zero.
+    "nearest" reads pixel floor(dst · in / out). "bilinear" and "bicubic" use half-pixel centres, and clamp at the
+    edges. "nearest" and "trilinear" take volumes, which have a depth before the height. Integer results are exact,
+    truncated toward zero; "bicubic" overshoots, and takes only floats.
     """
     x, shape = as_tensor("resize", x), as_shape("resize", out_shape)
-    require("resize", x.dtype, NUMBERS)
-    if x.ndim != 4 or len(shape) not in (2, 4) or shape[:-2] not in ((), x.shape[:2]):
+    if not isinstance(mode, str) or (mode := mode.lower()) not in _RANKS:
+        raise ArgumentError(f"resize: {mode!r} is not a mode; use one of {', '.join(_RANKS)}")
+    require("resize", x.dtype, FLOATS if mode == "bicubic" else NUMBERS)
+    size = shape[2 - x.ndim :]
+    if x.ndim not in _RANKS[mode] or len(size) != x.ndim - 2 or shape not in (size, x.shape[:2] + size):
         raise ShapeError(
-            f"resize: cannot resize {x.shape} to {shape}; pass (batch, channels, height, width) and (height, width)"
+            f"resize: {mode!r} cannot resize {x.shape} to {shape}; pass (batch, channels, height, width) and (height, "
+            "width), or for 'trilinear' and 'nearest' a depth before each height"
         )
-    if 0 in (*x.shape[2:], *shape[-2:]):
+    if 0 in (*x.shape[2:], *size):
         raise ShapeError(f"resize: cannot resize {x.shape} to {shape}; a height and a width are at least 1")
-    if not isinstance(mode, str) or mode.lower() not in ("nearest", "bilinear"):
-        raise ArgumentError(f"resize: {mode!r} is not a mode; use 'nearest' or 'bilinear'")
-    method = _nearest if mode.lower() == "nearest" else _bilinear if x.dtype.is_float else _bilinear_integers
-    return method(x, size=shape[-2:])
+    linear = _linear if x.dtype.is_float else _linear_integers
+    return {"nearest": _nearest, "bicubic": _cubic}.get(mode, linear)(x, size=size)
 
 
 @Op
 def _nearest(x: Tensor, *, size: Shape) -> Tensor:
-    for axis, length in zip((_HEIGHT, _WIDTH), size, strict=True):
+    for axis, length in enumerate(size, 2):
         x = take_checked(x, positions(length, x.device) * x.shape[axis] // length, axis=axis)
     return x
 
@@ -51,7 +56,7 @@ def _neighbours(x: Tensor, axis: int, length: int) -> tuple[Tensor, Tensor, Tens
     centres = maximum((2 * positions(length, x.device) + 1) * x.shape[axis] - length, 0)
     first = centres // (2 * length)
     before, after = (take_checked(x, each, axis=axis) for each in (first, minimum(first + 1, x.shape[axis] - 1)))
-    return before, after, along(centres % (2 * length), axis, 4)
+    return before, after, along(centres % (2 * length), axis, x.ndim)
 
 
 @Op
@@ -66,22 +71,22 @@ _blend.derivatives(
 
 
 @Op
-def _bilinear(x: Tensor, *, size: Shape) -> Tensor:
+def _linear(x: Tensor, *, size: Shape) -> Tensor:
     result = cast(x, x.dtype.arithmetic)
-    for axis, length in zip((_HEIGHT, _WIDTH), size, strict=True):
+    for axis, length in enumerate(size, 2):
         before, after, distance = _neighbours(result, axis, length)
         result = _blend(before, after, cast(distance, result.dtype) / (2 * length))
     return cast(result, x.dtype)
 
 
 @Op
-def _bilinear_integers(x: Tensor, *, size: Shape) -> Tensor:
+def _linear_integers(x: Tensor, *, size: Shape) -> Tensor:
     """The weights are whole multiples of 1 / scale. Pixels are split by `scale` first, so that no sum overflows."""
-    scale = 4 * size[0] * size[1]
+    scale = prod(2 * length for length in size)
     wide = cast(x, uint64 if x.dtype.kind == "uint" else int64)
 
     def weighted(pixels: Tensor) -> Tensor:
-        for axis, length in zip((_HEIGHT, _WIDTH), size, strict=True):
+        for axis, length in enumerate(size, 2):
             before, after, distance = _neighbours(pixels, axis, length)
             weight = cast(distance, pixels.dtype)
             pixels = (2 * length - weight) * before + weight * after
@@ -90,3 +95,47 @@ def _bilinear_integers(x: Tensor, *, size: Shape) -> Tensor:
     rest = weighted(wide % scale)
     floored = weighted(wide // scale) + rest // scale
     return cast(where((floored < 0) & (rest % scale != 0), floored + 1, floored), x.dtype)
+
+
+def _distances(fraction: Tensor, tap: Tensor) -> Tensor:
+    return where(tap < 2, fraction + (1 - tap), (tap - 1) - fraction)
+
+
+def cubic_weights(fraction: Tensor, tap: Tensor) -> Tensor:
+    """The weights of taps 0 to 3, for a place that is `fraction` of the way from tap 1 to tap 2."""
+    a, d = _SHARPNESS, _distances(fraction, tap)
+    return where((tap == 1) | (tap == 2), ((a + 2) * d - (a + 3)) * d * d + 1, a * (d - 1) * (d - 2) * (d - 2))
+
+
+def cubic_slopes(fraction: Tensor, tap: Tensor) -> Tensor:
+    """The derivatives of `cubic_weights` by the fraction."""
+    a, d = _SHARPNESS, _distances(fraction, tap)
+    slopes = where((tap == 1) | (tap == 2), (3 * (a + 2) * d - 2 * (a + 3)) * d, a * (d - 2) * (3 * d - 4))
+    return where(tap < 2, slopes, -slopes)
+
+
+def cubic_taps(first: Tensor, fraction: Tensor, length: int) -> list[Tensor]:
+    """The pixels and their weights, both (4, places), for places that lie `fraction` past the pixels `first`."""
+    tap = reshape(positions(4, first.device), (4, 1))
+    return [clip(first + (tap - 1), 0, length - 1), cubic_weights(fraction, cast(tap, fraction.dtype))]
+
+
+def weighted_taps(x: Tensor, pixels: Tensor, weights: Tensor, axis: int) -> Tensor:
+    """Σ weights[t, i] · x[..., pixels[t, i], ...] over t."""
+    spaced = reshape(weights, weights.shape + (1,) * (x.ndim - 1 - axis))
+    return total(take_checked(x, pixels, axis=axis) * spaced, axes=(axis,))
+
+
+@Op
+def _exact_cubic_taps(like: Tensor, *, old: int, new: int) -> list[Tensor]:
+    centres = (2 * positions(new, like.device) + 1) * old - new
+    return cubic_taps(centres // (2 * new), cast(centres % (2 * new), like.dtype) / (2 * new), old)
+
+
+@Op
+def _cubic(x: Tensor, *, size: Shape) -> Tensor:
+    result = cast(x, x.dtype.arithmetic)
+    for axis, length in enumerate(size, 2):
+        pixels, weights = _exact_cubic_taps.several(zero(result, ()), old=x.shape[axis], new=length)
+        result = weighted_taps(result, pixels, weights, axis)
+    return cast(result, x.dtype)

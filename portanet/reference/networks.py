@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from portanet.reference import Array
+from portanet.reference.images import cubic_matrix
 from portanet.reference.linalg import matmul
 
 _erfc = np.vectorize(math.erfc, otypes=[np.float64])
@@ -78,5 +79,6 @@ def interpolate(
             continue
         places = np.linspace(0, before - 1, after) if align_corners else (np.arange(after) + 0.5) * before / after - 0.5
         tents = np.maximum(1 - np.abs(np.clip(places, 0, before - 1)[:, None] - np.arange(before)), 0)
-        x = np.moveaxis(np.tensordot(tents, x, (1, axis)), 0, axis)
+        weights = cubic_matrix(places, before) if mode == "bicubic" else tents
+        x = np.moveaxis(np.tensordot(weights, x, (1, axis)), 0, axis)
     return x

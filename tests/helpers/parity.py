@@ -33,6 +33,19 @@ def assert_parity(build, *inputs, run=lambda function: function, tolerance=1e-5,
         _assert_files_cross(ours, theirs, Path(folder))
 
 
+def assert_function_parity(name, *inputs, tolerance=1e-5, **options):
+    """The same for the function `name` of `nn.functional`, which has only its results and gradients to compare."""
+    import torch
+
+    def build(nn):
+        layer = nn.Identity()
+        layer.forward = getattr(nn.functional, name)
+        return layer
+
+    ours, theirs = (_Side(library, build, inputs, options).differentiate() for library in (pn, torch))
+    _assert_close(name, ours, theirs, tolerance)
+
+
 class _Side:
     """The module in one library."""
 

@@ -32,7 +32,12 @@ def _reinterpreted(d: Draw) -> Call:
 
 def _resized(d: Draw) -> Call:
     x = d.tensor((d.length(most=2), d.length(most=3), d.length(1, 9), d.length(1, 9)), FINITE if d.smooth else _PIXELS)
-    return Call(x, (d.length(1), d.length(1)), **d.some(mode=d.option("nearest", "bilinear", "NEAREST")))
+    size, cubic = (d.length(1), d.length(1)), ["bicubic"] * d.dtype.is_float
+    options = d.some(mode=d.option("nearest", "bilinear", "NEAREST", *cubic))
+    if d.option(False, False, False, True):
+        volumes = d.tensor((*x.shape[:2], d.length(1, 3), *x.shape[2:]), FINITE if d.smooth else _PIXELS)
+        return Call(volumes, (d.length(1, 4), *size), mode=d.option("trilinear", "nearest"))
+    return Call(x, size, **options)
 
 
 RECORDS = [
@@ -52,6 +57,14 @@ RECORDS = [
         _resized,
         STATISTIC,
         dtypes=NUMBERS,
-        raises={ValueError: [Call(ones(2, 2), (3, 3)), Call(ones(1, 1, 2, 2), (3, 3), mode="cubic")]},
+        raises={
+            ValueError: [
+                Call(ones(2, 2), (3, 3)),
+                Call(ones(1, 1, 2, 2), (3, 3), mode="cubic"),
+                Call(ones(1, 1, 2, 2), (3, 3), mode="trilinear"),
+                Call(ones(1, 1, 2, 2, 2), (3, 3), mode="trilinear"),
+            ],
+            TypeError: [Call(ones(1, 1, 2, 2, dtype=int8), (3, 3), mode="bicubic")],
+        },
     ),
 ]

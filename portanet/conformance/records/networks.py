@@ -1,6 +1,6 @@
 """Activations, and the plain layers of `portanet.nn.functional`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from math import comb
 from typing import Any
@@ -16,15 +16,16 @@ from portanet.conformance.tolerances import CHOSEN, LIBRARY, SOFTMAX, STATISTIC,
 from portanet.conformance.values import FINITE, MODERATE, TERMS, Domain
 from portanet.dtypes import DType
 from portanet.nn import functional as F
-from portanet.reference import networks
+from portanet.reference import images, networks
 
 _HUGE_LOGITS = Domain(-100, 100, beyond="special")  # whose exponentials overflow `float32`
+_AROUND_THE_IMAGE = Domain(-2, 2, beyond="nothing")
 _TRIALS = 8  # of dropout, with a quarter's chance of surviving each
 _SURVIVALS = np.cumsum([comb(_TRIALS, k) * 0.25**k * 0.75 ** (_TRIALS - k) for k in range(_TRIALS + 1)])
 
 
 def _of_interpolation(seen: ErrorContext) -> float:
-    (x,) = seen.operands
+    x = seen.operands[0]
     return seen.epsilon * float(np.abs(x).max(initial=0)) * sum(2 + 4 * length for length in x.shape[2:])
 
 
@@ -70,8 +71,8 @@ def _lookup(d: Draw) -> Call:
     return Call(d.indices(d.shape(range(3), elements=20), rows, negative=False), table, **padding)
 
 
-def _resampling(d: Draw, domain: Domain) -> tuple[Any, dict[str, Any]]:
-    x = d.tensor(d.shape(range(3, 6), least=1, elements=100), domain)
+def _resampling(d: Draw, domain: Domain, ranks: Sequence[int] = range(3, 6)) -> tuple[Any, dict[str, Any]]:
+    x = d.tensor(d.shape(ranks, least=1, elements=100), domain)
     size = tuple(d.integer(2 if d.plain else 1, 7) for _ in x.shape[2:])
     return x, d.option({"size": size}, {"size": size[0]}, {"scale_factor": 2})
 
@@ -84,6 +85,28 @@ def _nearest(d: Draw) -> Call:
 def _linear(d: Draw) -> Call:
     x, amount = _resampling(d, FINITE)
     return Call(x, **amount, mode=("linear", "bilinear", "trilinear")[x.ndim - 3], **d.some(align_corners=d.flag()))
+
+
+def _cubic(d: Draw) -> Call:
+    x, amount = _resampling(d, FINITE, [4])
+    return Call(x, **amount, mode="bicubic", **d.some(align_corners=d.flag()))
+
+
+def _warping(d: Draw) -> Call:
+    mode = d.option("bilinear", "nearest", "bicubic")
+    x = d.tensor(d.shape([4] if mode == "bicubic" else [4, 5], least=1, elements=100), FINITE)
+    shape = (x.shape[0], *[d.length(most=3) for _ in x.shape[2:]], x.ndim - 2)
+    points = d.values(shape, _AROUND_THE_IMAGE)
+    if mode == "nearest" and not d.smooth:  # places that are exact, since rounding one could pick another pixel
+        points = np.round(points.astype(np.float64) * 16) / 16
+    options = d.some(padding_mode=d.option("border", "reflection", "zeros"), align_corners=d.option(True, True, False))
+    return Call(x, d.holding(points), **({} if mode == "bilinear" else {"mode": mode}), **options)
+
+
+def _transform(d: Draw) -> Call:
+    batch, lengths = d.length(most=3), [d.length(1, 5) for _ in range(d.option(2, 3))]
+    theta = d.tensor((batch, len(lengths), len(lengths) + 1), FINITE)
+    return Call(theta, (batch, 3, *lengths), **d.some(align_corners=d.option(True, True, False)))
 
 
 def _survivors(op: Callable[..., pn.Tensor], dtype: DType, **_: Any) -> pn.Tensor:
@@ -180,11 +203,46 @@ RECORDS: list[Described] = [
                 Call(ones(1, 1, 2), scale_factor=-1.0),
                 Call(ones(1, 1, 2), 4, align_corners=True),
                 Call(ones(1, 1, 2), 4, mode="bilinear"),
-                Call(ones(1, 1, 2, 2), 4, mode="bicubic"),
+                Call(ones(1, 1, 2), 4, mode="bicubic"),
+                Call(ones(1, 1, 2, 2), 4, mode="area"),
             ]
         },
     ),
     Record("nn.functional.interpolate(x, mode='linear')", networks.interpolate, _linear, _INTERPOLATION, dtypes=FLOATS),
+    Record("nn.functional.interpolate(x, mode='bicubic')", networks.interpolate, _cubic, _INTERPOLATION, dtypes=FLOATS),
+    Record(
+        "nn.functional.grid_sample",
+        images.grid_sample,
+        _warping,
+        _INTERPOLATION,
+        dtypes=FLOATS,
+        raises={
+            ValueError: [
+                Call(ones(1, 2, 2), ones(1, 2, 1)),
+                Call(ones(1, 1, 2, 2), ones(2, 2, 2, 2)),
+                Call(ones(1, 1, 2, 2), ones(1, 2, 2, 3)),
+                Call(ones(1, 1, 0, 2), ones(1, 2, 2, 2)),
+                Call(ones(1, 1, 2, 2), ones(1, 2, 2, 2), mode="linear"),
+                Call(ones(1, 1, 2, 2), ones(1, 2, 2, 2), padding_mode="reflect"),
+                Call(ones(1, 1, 2, 2, 2), ones(1, 2, 2, 2, 3), mode="bicubic"),
+            ]
+        },
+    ),
+    Record(
+        "nn.functional.affine_grid",
+        images.affine_grid,
+        _transform,
+        STATISTIC,
+        dtypes=FLOATS,
+        raises={
+            ValueError: [
+                Call(ones(1, 2, 3), (2, 2)),
+                Call(ones(1, 2, 3), (2, 1, 2, 2)),
+                Call(ones(1, 2, 3), (1, 1, 2, 2, 2)),
+                Call(ones(1, 2, 3), (1, 1, 0, 2)),
+            ]
+        },
+    ),
     RandomRecord(
         "nn.functional.dropout",
         _survivors,

@@ -47,6 +47,7 @@ from portanet.nn.functional.pooling import (
     max_pool3d,
 )
 from portanet.nn.functional.positions import rotary, sinusoidal_positions
+from portanet.nn.functional.sampling import affine_grid, grid_sample
 from portanet.nn.functional.ternary import bit_linear
 from portanet.nn.functional.upsampling import interpolate
 
@@ -54,6 +55,7 @@ __all__ = [
     "adaptive_avg_pool1d",
     "adaptive_avg_pool2d",
     "adaptive_avg_pool3d",
+    "affine_grid",
     "avg_pool1d",
     "avg_pool2d",
     "avg_pool3d",
@@ -71,6 +73,7 @@ __all__ = [
     "elu",
     "embedding",
     "gelu",
+    "grid_sample",
     "group_norm",
     "huber_loss",
     "interpolate",

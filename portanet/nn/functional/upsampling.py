@@ -12,17 +12,25 @@ from portanet.layout import Shape
 from portanet.nn.functional.activations import widened
 from portanet.ops.arithmetic import maximum, minimum
 from portanet.ops.gathering import take_checked
-from portanet.ops.images import _blend
+from portanet.ops.images import _blend, cubic_taps, weighted_taps
 from portanet.ops.operands import as_integers, as_real, as_tensor, is_several, require
 from portanet.ops.operation import operation
 from portanet.ops.pointwise import FLOATS
-from portanet.ops.primitives import along, cast, positions
+from portanet.ops.primitives import along, cast, positions, zero
+from portanet.ops.rounding import floor
 
 __all__ = ["interpolate"]
 
-Mode: TypeAlias = Literal["nearest", "nearest-exact", "linear", "bilinear", "trilinear"]
+Mode: TypeAlias = Literal["nearest", "nearest-exact", "linear", "bilinear", "bicubic", "trilinear"]
 
-_RANKS = {"nearest": (3, 4, 5), "nearest-exact": (3, 4, 5), "linear": (3,), "bilinear": (4,), "trilinear": (5,)}
+_RANKS = {
+    "nearest": (3, 4, 5),
+    "nearest-exact": (3, 4, 5),
+    "linear": (3,),
+    "bilinear": (4,),
+    "bicubic": (4,),
+    "trilinear": (5,),
+}
 
 
 @operation()
@@ -38,7 +46,8 @@ def interpolate(
 
     With s = 1 / scale_factor, or in / out, new position i reads at floor(i · s) for "nearest", at floor((i + ½) · s)
     for "nearest-exact", and between the neighbours of (i + ½) · s − ½ for "linear", "bilinear" and "trilinear".
-    `align_corners` makes that i · (in − 1) / (out − 1). `recompute_scale_factor` takes in / out for s in any case.
+    "bicubic" fits a cubic to the four pixels around that place, and may overshoot. `align_corners` makes the place
+    i · (in − 1) / (out − 1). `recompute_scale_factor` takes in / out for s in any case.
     """
     x = as_tensor("interpolate", input)
     if mode not in _RANKS:
@@ -46,7 +55,7 @@ def interpolate(
     if x.ndim not in _RANKS[mode]:
         raise ShapeError(
             f"interpolate: {mode!r} cannot resample the shape {x.shape}; pass (batch, channels) and then one length "
-            "for 'linear', two for 'bilinear' or three for 'trilinear', or any of these for 'nearest'"
+            "for 'linear', two for 'bilinear' and 'bicubic' or three for 'trilinear', or any of these for 'nearest'"
         )
     old = x.shape[2:]
     new, factors = _new_lengths(old, size, scale_factor)
@@ -68,7 +77,8 @@ def interpolate(
     require("interpolate", x.dtype, FLOATS)
     if align_corners:
         steps = [(before - 1) / max(after - 1, 1) for before, after in zip(old, new, strict=True)]
-    return _linear(x, lengths=new, steps=tuple(steps), centre=0.0 if align_corners else 0.5)
+    method = _cubic if mode == "bicubic" else _linear
+    return method(x, lengths=new, steps=tuple(steps), centre=0.0 if align_corners else 0.5)
 
 
 def _new_lengths(old: Shape, size: Any, scale_factor: Any) -> tuple[Shape, list[float] | None]:
@@ -105,4 +115,19 @@ def _linear(x: Tensor, *, lengths: Shape, steps: tuple[float, ...], centre: floa
         first = minimum(cast(places, int64), last)
         before, after = (take_checked(result, each, axis=axis) for each in (first, minimum(first + 1, last)))
         result = _blend(before, after, along(places - cast(first, result.dtype), axis, x.ndim))
+    return cast(result, x.dtype)
+
+
+@Op
+def _cubic_taps(like: Tensor, *, old: int, new: int, step: float, centre: float) -> list[Tensor]:
+    places = (cast(positions(new, like.device), like.dtype) + centre) * step - centre
+    return cubic_taps(cast(floor(places), int64), places - floor(places), old)
+
+
+@Op
+def _cubic(x: Tensor, *, lengths: Shape, steps: tuple[float, ...], centre: float) -> Tensor:
+    result = widened(x)
+    for axis, (length, step) in enumerate(zip(lengths, steps, strict=True), 2):
+        pixels, weights = _cubic_taps.several(zero(result, ()), old=x.shape[axis], new=length, step=step, centre=centre)
+        result = weighted_taps(result, pixels, weights, axis)
     return cast(result, x.dtype)

@@ -1,0 +1,59 @@
+"""Sampling at the points of a grid, and cubic resizing, against PyTorch."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import portanet as pn
+from portanet.nn import functional as F
+from tests.helpers.parity import assert_function_parity, normal
+
+pytestmark = pytest.mark.usefixtures("cpu")
+each_padding = pytest.mark.parametrize("padding_mode", ["zeros", "border", "reflection"])
+each_alignment = pytest.mark.parametrize("align_corners", [False, True])
+
+
+@each_padding
+@each_alignment
+@pytest.mark.parametrize(
+    ("mode", "lengths"),
+    [("bilinear", (4, 5)), ("nearest", (4, 5)), ("bicubic", (4, 5)), ("bilinear", (3, 1, 4)), ("nearest", (3, 1, 4))],
+    ids=str,
+)
+def test_grid_sample_is_pytorchs(torch, mode, lengths, padding_mode, align_corners):
+    grid = 1.5 * normal(2, *lengths[::-1], len(lengths), seed=1)
+    grid[0] = np.round(grid[0] * 2) / 2  # on pixels, borders and mirrors, and halfway between pixels
+    options = {"mode": mode, "padding_mode": padding_mode, "align_corners": align_corners}
+    assert_function_parity("grid_sample", normal(2, 3, *lengths), grid, **options)
+
+
+@each_padding
+@pytest.mark.parametrize("mode", ["bilinear", "nearest", "bicubic"])
+def test_points_that_are_not_finite_read_nothing_outside_the_image(torch, mode, padding_mode):
+    x, grid = normal(1, 1, 2, 2), np.float32([[[[np.nan, 0], [np.inf, 0], [0, -np.inf]]]])
+    expected = torch.nn.functional.grid_sample(torch.asarray(x), torch.asarray(grid), mode, padding_mode, False)
+    assert_allclose(F.grid_sample(x, grid, mode, padding_mode), expected, atol=1e-6)
+
+
+@each_alignment
+@pytest.mark.parametrize("size", [(2, 3, 4, 5), (2, 1, 3, 2, 4)], ids=str)
+def test_affine_grid_is_pytorchs(torch, size, align_corners):
+    theta = normal(2, len(size) - 2, len(size) - 1)
+    assert_function_parity("affine_grid", theta, size=size, align_corners=align_corners)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"size": (9, 3)}, {"size": (1, 7), "align_corners": True}, {"scale_factor": (1.7, 1.1)}],
+    ids=str,
+)
+def test_bicubic_interpolation_is_pytorchs(torch, options):
+    assert_function_parity("interpolate", normal(2, 3, 4, 5), mode="bicubic", **options)
+
+
+@pytest.mark.parametrize(("mode", "old", "new"), [("bicubic", (4, 5), (9, 3)), ("trilinear", (2, 4, 5), (3, 9, 3))])
+def test_resize_is_pytorchs_interpolation(torch, mode, old, new):
+    x = normal(2, 3, *old)
+    assert_allclose(
+        pn.resize(x, new, mode), torch.nn.functional.interpolate(torch.asarray(x), new, mode=mode), atol=1e-5
+    )
