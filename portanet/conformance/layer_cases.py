@@ -35,6 +35,7 @@ class LayerCase:
 
 _ROWS, _LINES, _IMAGES, _TOKENS = grid((5, 9), 0), grid((2, 4, 9), 0), grid((2, 4, 5, 6), 0), grid((3, 2, 9), 0)
 _VOLUMES = grid((2, 4, 3, 4, 3), 0)
+_MEMORY = grid((4, 2, 9), 1)
 _CLASSES, _TARGETS = np.array([0, 8, 3, 3, 5]), grid((5, 9), 1, 1)
 
 
@@ -45,6 +46,10 @@ def _class_weights() -> pn.Tensor:
 def _block() -> nn.Module:
     """With GELU, since after a product, rounding could move a value across the kink of ReLU."""
     return nn.TransformerEncoderLayer(9, 3, 11, 0.0, "gelu")
+
+
+def _decoder_block() -> nn.Module:
+    return nn.TransformerDecoderLayer(9, 3, 11, 0.0, "gelu")
 
 
 # The layers of a group are alike, and a quick run on an engine that compiles checks only the first.
@@ -71,6 +76,8 @@ GROUPS: dict[str, dict[str, LayerCase]] = {
         "AvgPool3d": LayerCase(lambda: nn.AvgPool3d(2, 1), (_VOLUMES,)),
         "AdaptiveAvgPool3d": LayerCase(lambda: nn.AdaptiveAvgPool3d(1), (_VOLUMES,)),
         "Upsample": LayerCase(lambda: nn.Upsample(scale_factor=2, mode="linear"), (_LINES,)),
+        "PixelShuffle": LayerCase(lambda: nn.PixelShuffle(2), (_IMAGES,)),
+        "PixelUnshuffle": LayerCase(lambda: nn.PixelUnshuffle(2), (_IMAGES[:, :, :4],)),
         "Flatten": LayerCase(nn.Flatten, (_IMAGES,)),
         "Identity": LayerCase(nn.Identity, (_ROWS,)),
     },
@@ -83,8 +90,17 @@ GROUPS: dict[str, dict[str, LayerCase]] = {
         "RMSNorm": LayerCase(lambda: nn.RMSNorm(9, eps=1e-6), (_ROWS,)),
         "LayerNorm": LayerCase(lambda: nn.LayerNorm(9), (_ROWS,)),
         "GroupNorm": LayerCase(lambda: nn.GroupNorm(2, 4), (_LINES,)),
+        "InstanceNorm1d": LayerCase(lambda: nn.InstanceNorm1d(4), (_LINES,)),
+        "InstanceNorm2d": LayerCase(lambda: nn.InstanceNorm2d(4, affine=True, track_running_stats=True), (_IMAGES,)),
+        "InstanceNorm3d": LayerCase(lambda: nn.InstanceNorm3d(4), (_VOLUMES,)),
+        "CosineSimilarity": LayerCase(nn.CosineSimilarity, (_ROWS, _TARGETS)),
     },
-    "dropout": {"Dropout": LayerCase(lambda: nn.Dropout(0.3), (_ROWS,))},
+    "dropout": {
+        "Dropout": LayerCase(lambda: nn.Dropout(0.3), (_ROWS,)),
+        "Dropout1d": LayerCase(lambda: nn.Dropout1d(0.3), (_LINES,)),
+        "Dropout2d": LayerCase(lambda: nn.Dropout2d(0.3), (_IMAGES,)),
+        "Dropout3d": LayerCase(lambda: nn.Dropout3d(0.3), (_VOLUMES,)),
+    },
     "activations": {
         layer.__name__: LayerCase(layer, (_IMAGES,))
         for layer in (nn.SiLU, nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.Sigmoid, nn.Tanh, nn.Softplus, nn.SwiGLU)
@@ -96,10 +112,15 @@ GROUPS: dict[str, dict[str, LayerCase]] = {
     },
     "transformer": {
         "MultiheadAttention": LayerCase(
-            lambda: nn.MultiheadAttention(9, 3), (_TOKENS, grid((4, 2, 9), 1), grid((4, 2, 9), 2)), "product", depth=4
+            lambda: nn.MultiheadAttention(9, 3), (_TOKENS, _MEMORY, grid((4, 2, 9), 2)), "product", depth=4
         ),
         "TransformerEncoderLayer": LayerCase(_block, (_TOKENS,), depth=8),
         "TransformerEncoder": LayerCase(lambda: nn.TransformerEncoder(_block(), 2), (_TOKENS,), depth=16),
+        "TransformerDecoderLayer": LayerCase(_decoder_block, (_TOKENS, _MEMORY), depth=13),
+        "TransformerDecoder": LayerCase(
+            lambda: nn.TransformerDecoder(_decoder_block(), 1), (_TOKENS, _MEMORY), depth=13
+        ),
+        "Transformer": LayerCase(lambda: nn.Transformer(9, 3, 1, 1, 11, 0.0, "gelu"), (_MEMORY, _TOKENS), depth=23),
     },
     "recurrent": {
         "LSTMCell": LayerCase(lambda: nn.LSTMCell(9, 4), (_ROWS,), "product", depth=3),
@@ -117,6 +138,9 @@ GROUPS: dict[str, dict[str, LayerCase]] = {
     },
     "other losses": {
         "BCEWithLogitsLoss": LayerCase(nn.BCEWithLogitsLoss, (_ROWS, np.abs(_TARGETS)), "loss"),
+        "BCELoss": LayerCase(nn.BCELoss, (np.abs(_ROWS) / 2, np.abs(_TARGETS)), "loss"),
+        "KLDivLoss": LayerCase(lambda: nn.KLDivLoss(reduction="batchmean"), (-np.abs(_ROWS), np.abs(_TARGETS)), "loss"),
+        "SmoothL1Loss": LayerCase(nn.SmoothL1Loss, (_ROWS, _TARGETS), "loss"),
         **{loss.__name__: LayerCase(loss, (_ROWS, _TARGETS), "loss") for loss in (nn.MSELoss, nn.L1Loss, nn.HuberLoss)},
     },
 }

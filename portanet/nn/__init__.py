@@ -19,11 +19,31 @@ from portanet.nn.layers.activations import (
 )
 from portanet.nn.layers.attention import MultiheadAttention
 from portanet.nn.layers.convolution import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
-from portanet.nn.layers.dropout import Dropout
+from portanet.nn.layers.dropout import Dropout, Dropout1d, Dropout2d, Dropout3d
 from portanet.nn.layers.embedding import Embedding
 from portanet.nn.layers.linear import Linear
-from portanet.nn.layers.losses import BCEWithLogitsLoss, CrossEntropyLoss, HuberLoss, L1Loss, MSELoss, NLLLoss
-from portanet.nn.layers.norms import BatchNorm1d, BatchNorm2d, BatchNorm3d, GroupNorm, LayerNorm, RMSNorm
+from portanet.nn.layers.losses import (
+    BCELoss,
+    BCEWithLogitsLoss,
+    CrossEntropyLoss,
+    HuberLoss,
+    KLDivLoss,
+    L1Loss,
+    MSELoss,
+    NLLLoss,
+    SmoothL1Loss,
+)
+from portanet.nn.layers.norms import (
+    BatchNorm1d,
+    BatchNorm2d,
+    BatchNorm3d,
+    GroupNorm,
+    InstanceNorm1d,
+    InstanceNorm2d,
+    InstanceNorm3d,
+    LayerNorm,
+    RMSNorm,
+)
 from portanet.nn.layers.pooling import (
     AdaptiveAvgPool1d,
     AdaptiveAvgPool2d,
@@ -37,8 +57,15 @@ from portanet.nn.layers.pooling import (
 )
 from portanet.nn.layers.positions import RotaryEmbedding, SinusoidalPositions
 from portanet.nn.layers.recurrent import GRU, LSTM, GRUCell, LSTMCell
-from portanet.nn.layers.shapes import Flatten, Identity, Upsample
-from portanet.nn.layers.transformer import TransformerEncoder, TransformerEncoderLayer
+from portanet.nn.layers.shapes import Flatten, Identity, PixelShuffle, PixelUnshuffle, Upsample
+from portanet.nn.layers.similarity import CosineSimilarity
+from portanet.nn.layers.transformer import (
+    Transformer,
+    TransformerDecoder,
+    TransformerDecoderLayer,
+    TransformerEncoder,
+    TransformerEncoderLayer,
+)
 from portanet.nn.lora import add_lora, load_lora, lora_state_dict, merge_lora
 from portanet.nn.module import Module
 from portanet.nn.reparametrize import functional_call
@@ -55,6 +82,7 @@ __all__ = [
     "AvgPool1d",
     "AvgPool2d",
     "AvgPool3d",
+    "BCELoss",
     "BCEWithLogitsLoss",
     "BatchNorm1d",
     "BatchNorm2d",
@@ -66,14 +94,22 @@ __all__ = [
     "ConvTranspose1d",
     "ConvTranspose2d",
     "ConvTranspose3d",
+    "CosineSimilarity",
     "CrossEntropyLoss",
     "Dropout",
+    "Dropout1d",
+    "Dropout2d",
+    "Dropout3d",
     "Embedding",
     "Flatten",
     "GRUCell",
     "GroupNorm",
     "HuberLoss",
     "Identity",
+    "InstanceNorm1d",
+    "InstanceNorm2d",
+    "InstanceNorm3d",
+    "KLDivLoss",
     "L1Loss",
     "LSTMCell",
     "LayerNorm",
@@ -90,6 +126,8 @@ __all__ = [
     "MultiheadAttention",
     "NLLLoss",
     "Parameter",
+    "PixelShuffle",
+    "PixelUnshuffle",
     "RMSNorm",
     "ReLU",
     "RotaryEmbedding",
@@ -97,10 +135,14 @@ __all__ = [
     "SiLU",
     "Sigmoid",
     "SinusoidalPositions",
+    "SmoothL1Loss",
     "Softmax",
     "Softplus",
     "SwiGLU",
     "Tanh",
+    "Transformer",
+    "TransformerDecoder",
+    "TransformerDecoderLayer",
     "TransformerEncoder",
     "TransformerEncoderLayer",
     "Upsample",

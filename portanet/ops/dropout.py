@@ -20,10 +20,11 @@ def next_key(like: Tensor, p: float) -> Tensor | None:
     return default_generator._next_key(like.device) if 0 < p < 1 else None
 
 
-def drop(x: Tensor, key: Tensor | None, p: float) -> Tensor:
+def drop(x: Tensor, key: Tensor | None, p: float, mask_shape: Shape | None = None) -> Tensor:
+    """With a `mask_shape` that broadcasts to that of `x`, elements are dropped together."""
     if key is None:
         return _dropout(x, literal(False, bool_, x.device), scale=1.0) if p else x
-    return _dropout(x, _keep_mask(key, shape=x.shape, p=p), scale=1 / (1 - p))
+    return _dropout(x, _keep_mask(key, shape=mask_shape or x.shape, p=p), scale=1 / (1 - p))
 
 
 def threshold(p: float) -> int:

@@ -1,4 +1,4 @@
-"""Resizing, with coordinates kept as exact fractions, and sampling at the points of a grid."""
+"""Resizing, with coordinates kept as exact fractions; sampling at the points of a grid; and shuffling pixels."""
 
 from collections.abc import Sequence
 from itertools import product
@@ -74,3 +74,17 @@ def affine_grid(theta: Array, size: Sequence[int], align_corners: bool | None = 
     axes = [np.linspace(-1, 1, length) * end for length, end in zip(size[2:], ends, strict=True)]
     points = np.stack([*np.meshgrid(*axes, indexing="ij")[::-1], np.ones(size[2:])], -1)
     return np.einsum("nij,...j->n...i", theta, points)
+
+
+def pixel_shuffle(x: Array, r: int) -> Array:
+    y = np.zeros((*x.shape[:-3], x.shape[-3] // r**2, x.shape[-2] * r, x.shape[-1] * r), x.dtype)
+    for i, j in np.ndindex(r, r):
+        y[..., i::r, j::r] = x[..., i * r + j :: r**2, :, :]
+    return y
+
+
+def pixel_unshuffle(x: Array, r: int) -> Array:
+    y = np.zeros((*x.shape[:-3], x.shape[-3] * r**2, x.shape[-2] // r, x.shape[-1] // r), x.dtype)
+    for i, j in np.ndindex(r, r):
+        y[..., i * r + j :: r**2, :, :] = x[..., i::r, j::r]
+    return y

@@ -21,6 +21,21 @@ def huber_loss(x: Array, target: Array, reduction: str = "mean", delta: float = 
     return _reduced(np.where(error <= delta, error**2 / 2, delta * (error - delta / 2)), reduction)
 
 
+def smooth_l1_loss(x: Array, target: Array, reduction: str = "mean", beta: float = 1) -> Any:
+    error = np.abs(x - target)
+    return _reduced(np.where(error < beta, error**2 / np.float64(2 * beta), error - beta / 2), reduction)
+
+
+def kl_div(x: Array, target: Array, reduction: str = "mean", log_target: bool = False) -> Any:
+    losses = np.exp(target) * (target - x) if log_target else np.where(target == 0, 0, target * (np.log(target) - x))
+    return _reduced(losses, "mean", (*x.shape, 1)[0]) if reduction == "batchmean" else _reduced(losses, reduction)
+
+
+def binary_cross_entropy(x: Array, target: Array, weight: Any = 1, reduction: str = "mean") -> Any:
+    likelihoods = target * np.maximum(np.log(x), -100) + (1 - target) * np.maximum(np.log1p(-x), -100)
+    return _reduced(-np.asarray(weight, np.float64) * likelihoods, reduction)
+
+
 def binary_cross_entropy_with_logits(
     x: Array, target: Array, weight: Any = 1, reduction: str = "mean", pos_weight: Any = 1
 ) -> Any:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from portanet.reference import Array
+from portanet.reference import Array, Axes
 
 
 def layer_norm(
@@ -37,6 +37,35 @@ def batch_norm(
     else:
         y = (x - mean.astype(np.float64)) / np.sqrt(variance.astype(np.float64) + eps)
     return np.moveaxis(_affine(y, weight, bias), -1, 1)
+
+
+def instance_norm(
+    x: Array,
+    mean: Array | None = None,
+    variance: Array | None = None,
+    weight: Array | None = None,
+    bias: Array | None = None,
+    use_input_stats: bool = True,
+    eps: float = 1e-5,
+) -> Any:
+    if not use_input_stats:
+        return batch_norm(x, mean, variance, weight, bias, eps=eps)
+    y = _standardized(x, tuple(range(2, x.ndim)), eps)
+    return np.moveaxis(_affine(np.moveaxis(y, 1, -1), weight, bias), -1, 1)
+
+
+def normalize(x: Array, p: float = 2, dim: Axes = 1, eps: float = 1e-12) -> Any:
+    sizes = np.abs(x)
+    norms = (
+        np.max(sizes, dim, keepdims=True, initial=0) if p == np.inf else np.sum(sizes**p, dim, keepdims=True) ** (1 / p)
+    )
+    return x / np.maximum(norms, eps)
+
+
+def cosine_similarity(x1: Array, x2: Array, dim: int = 1, eps: float = 1e-8) -> Any:
+    x1, x2 = np.broadcast_arrays(x1, x2)
+    first, second = (np.maximum(np.sqrt(np.sum(each**2, dim)), eps) for each in (x1, x2))
+    return np.sum(x1 * x2, dim) / (first * second)
 
 
 def _mean(x: Array, axes: tuple[int, ...]) -> Any:

@@ -203,6 +203,28 @@ def test_dropout_leaves_the_hosts_stream_alone_and_keeps_one_byte_an_element(cpu
     assert pn.get_rng_state()["host"] == host
 
 
+@pytest.mark.parametrize(
+    ("kind", "shape", "varying"),
+    [
+        ("Dropout1d", (8, 9, 5), 2),
+        ("Dropout1d", (40, 5), 1),
+        ("Dropout2d", (8, 9, 2, 3), 2),
+        ("Dropout2d", (8, 9, 5), 2),
+        ("Dropout3d", (8, 9, 2, 2, 2), 2),
+        ("Dropout3d", (40, 2, 2, 2), 1),
+    ],
+)
+def test_the_same_axes_are_dropped_together_as_in_pytorch(cpu, torch, recwarn, kind, shape, varying):
+    for library in pn, torch:
+        library.manual_seed(0)
+        x = library.ones(shape).requires_grad_()
+        y = getattr(library.nn, kind)()(x)
+        y.sum().backward()
+        values = y.detach().numpy()
+        assert [np.ptp(values, axis).any() for axis in range(x.ndim)] == [axis < varying for axis in range(x.ndim)]
+        assert (set(values.flat), x.grad.tolist()) == ({0, 2}, y.tolist())
+
+
 # Shapes
 
 
@@ -210,6 +232,14 @@ def test_dropout_leaves_the_hosts_stream_alone_and_keeps_one_byte_an_element(cpu
 def test_upsampling_is_pytorchs(cpu, run, torch, lengths, options):
     assert_parity(lambda nn: nn.Upsample(**options), normal(2, 3, *lengths), run=run)
     assert repr(nn.Upsample(**options)) == repr(torch.nn.Upsample(**options))
+
+
+def test_shuffling_pixels_is_pytorchs(cpu, torch):
+    def build(nn):
+        return nn.Sequential(nn.PixelShuffle(3), nn.PixelUnshuffle(2))
+
+    assert_parity(build, normal(2, 18, 2, 4))
+    assert repr(build(nn)) == repr(build(torch.nn))
 
 
 def test_flatten_and_identity_are_pytorchs(cpu, run, torch):

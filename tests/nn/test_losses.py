@@ -12,7 +12,7 @@ from portanet import nn, optim
 from portanet.nn import functional as F
 from tests.helpers.manual import examples
 from tests.helpers.memory import resting_memory
-from tests.helpers.parity import assert_parity, normal
+from tests.helpers.parity import assert_function_parity, assert_parity, normal
 from tests.helpers.paths import ROOT
 
 SCORES = 3 * normal(6, 4, 2)
@@ -23,6 +23,9 @@ LOSSES = {
     "mse": ("MSELoss", PROBABILITIES, {}),
     "l1": ("L1Loss", PROBABILITIES, {}),
     "huber": ("HuberLoss", PROBABILITIES, {"delta": 1.5}),
+    "smooth l1": ("SmoothL1Loss", PROBABILITIES, {"beta": 1.5}),
+    "smooth l1 without a parabola": ("SmoothL1Loss", PROBABILITIES, {"beta": 0.0}),
+    "divergence": ("KLDivLoss", PROBABILITIES, {}),
     "binary": ("BCEWithLogitsLoss", PROBABILITIES, {}),
     "weighted binary": ("BCEWithLogitsLoss", PROBABILITIES, {"weight": WEIGHT[:, None], "pos_weight": WEIGHT[:2]}),
     "nll": ("NLLLoss", CLASSES, {}),
@@ -53,6 +56,7 @@ def after_a_layer(library_nn, asarray, name, options):
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 @pytest.mark.parametrize("case", LOSSES)
+@pytest.mark.filterwarnings("ignore:reduction. 'mean' divides")  # PyTorch's, of KLDivLoss
 def test_a_loss_is_pytorchs(cpu, run, torch, case, reduction):
     name, target, options = LOSSES[case]
 
@@ -186,3 +190,37 @@ def test_only_the_right_loss_mends_the_confident_mistakes_of_a_model_that_ends_i
 def test_an_ignored_class_does_not_count_toward_the_mean(cpu, ignored):
     targets = pn.asarray([ignored, 2, 2, 2])
     assert F.nll_loss(pn.full((4, 3), -2.0), targets, ignore_index=ignored).item() == 2
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_binary_cross_entropy_is_pytorchs(cpu, torch, reduction):
+    def build(library_nn):
+        return library_nn.BCELoss((pn if library_nn is nn else torch).asarray(WEIGHT[:, None]), reduction=reduction)
+
+    assert_parity(build, PROBABILITIES, PROBABILITIES[::-1])
+
+
+def test_a_certain_prediction_costs_at_most_100_and_has_pytorchs_gradient(cpu, torch):
+    def results(library):
+        x = library.asarray([0.0, 0, 1, 1], requires_grad=True)
+        losses = library.nn.functional.binary_cross_entropy(x, library.asarray([0.0, 1, 0, 1]), reduction="none")
+        losses.sum().backward()
+        return losses.tolist(), x.grad.tolist()
+
+    assert_allclose(results(pn), results(torch), rtol=1e-6)
+
+
+def test_logits_in_the_place_of_probabilities_are_named(engine, run):
+    with pytest.raises(ValueError, match="for logits, use binary_cross_entropy_with_logits"):
+        run(F.binary_cross_entropy)(pn.asarray(SCORES), pn.asarray(PROBABILITIES)).item()
+
+
+def test_a_divergence_from_logarithms_by_batch_is_pytorchs(cpu, torch):
+    assert_function_parity("kl_div", SCORES, np.log(PROBABILITIES), reduction="batchmean", log_target=True)
+
+
+def test_a_class_that_both_distributions_rule_out_adds_no_divergence(cpu):
+    x, target = (pn.asarray(each, requires_grad=True) for each in ([0, -math.inf], [1.0, 0]))
+    loss = F.kl_div(x, target, reduction="sum")
+    loss.backward()
+    assert (loss.item(), x.grad.tolist(), target.grad.tolist()) == (0, [-1, 0], [1, 0])

@@ -8,7 +8,7 @@ import portanet as pn
 from portanet import nn
 from portanet.nn import functional as F
 from tests.helpers.memory import resting_memory
-from tests.helpers.parity import assert_parity, normal
+from tests.helpers.parity import assert_function_parity, assert_parity, normal
 
 LAYERS = [
     ("BatchNorm2d", (3,), {}, (4, 3, 5, 2)),
@@ -22,6 +22,9 @@ LAYERS = [
     ("LayerNorm", (6,), {"elementwise_affine": False}, (6,)),
     ("RMSNorm", ((5, 6),), {"eps": 0.1, "elementwise_affine": False}, (2, 5, 6)),
     ("GroupNorm", (1, 6), {"affine": False, "eps": 0.1}, (3, 6)),
+    ("InstanceNorm1d", (3,), {"track_running_stats": True, "momentum": None}, (3, 7)),
+    ("InstanceNorm2d", (3,), {"affine": True, "track_running_stats": True, "momentum": 0.4}, (4, 3, 5, 2)),
+    ("InstanceNorm3d", (3,), {"eps": 0.1}, (2, 3, 2, 3, 2)),
 ]
 each_kind = pytest.mark.parametrize(("kind", "args", "options", "shape"), LAYERS[:4], ids=str)
 
@@ -123,3 +126,24 @@ def test_running_statistics_survive_an_empty_batch_and_can_be_reset(cpu):
 def test_mistakes_are_named(cpu, call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_an_instance_norm_warns_of_other_channels_that_it_can_still_take(cpu):
+    with pytest.warns(pn.PortanetWarning, match="has 5 channels, but num_features is 3"):
+        assert nn.InstanceNorm1d(3)(pn.ones((2, 5, 3))).shape == (2, 5, 3)
+
+
+@pytest.mark.parametrize("options", [{}, {"p": 1, "dim": (0, -1)}, {"p": np.inf, "dim": 0}, {"eps": 2.0}], ids=str)
+def test_normalize_is_pytorchs(cpu, torch, options):
+    assert_function_parity("normalize", normal(3, 4, 2), **options)
+
+
+def test_a_vector_of_zeros_stays_zero_with_pytorchs_gradient(cpu, torch):
+    assert_function_parity("normalize", np.zeros((2, 3), np.float32))
+    assert_function_parity("cosine_similarity", np.zeros((2, 3), np.float32), normal(2, 3))
+    assert F.normalize(pn.zeros((1, 2), dtype=pn.float16)).tolist() == [[0, 0]]
+
+
+@pytest.mark.parametrize(("first", "second", "dim"), [((3, 4), (3, 4), 1), ((3, 1, 4), (5, 4), -1), ((3, 4), (1,), 0)])
+def test_cosine_similarity_is_pytorchs(cpu, torch, first, second, dim):
+    assert_parity(lambda nn: nn.CosineSimilarity(dim), normal(*first), normal(*second, seed=1))

@@ -1,4 +1,4 @@
-"""MultiheadAttention and the encoder."""
+"""MultiheadAttention, the encoder and the decoder."""
 
 import copy
 import pickle
@@ -108,3 +108,29 @@ def attend(shape=(4, 2, 6), **options):
 def test_mistakes_are_named(cpu, call, message):
     with pytest.raises(pn.PortanetError, match=message):
         call()
+
+
+def test_a_decoder_matches_pytorch(cpu, torch):
+    def build(nn):
+        layer = nn.TransformerDecoderLayer(6, 2, 7, 0.0, "gelu", 1e-3, batch_first=True, norm_first=True, bias=False)
+        return nn.TransformerDecoder(layer, 2, nn.LayerNorm(6))
+
+    masks = {"tgt_mask": FUTURE, "tgt_key_padding_mask": PADDING[:, :4], "memory_key_padding_mask": PADDING}
+    assert_parity(build, normal(2, 4, 6), normal(2, 5, 6, seed=1), tgt_is_causal=True, **masks)
+
+
+@pytest.mark.filterwarnings("ignore:enable_nested_tensor")
+def test_a_transformer_matches_pytorch(cpu, torch):
+    future = nn.Transformer.generate_square_subsequent_mask(4).numpy()
+    assert_array_equal(future, torch.nn.Transformer.generate_square_subsequent_mask(4).numpy(), strict=True)
+    masks = {"src_key_padding_mask": PADDING, "tgt_mask": future, "memory_mask": normal(4, 5)}
+    inputs = normal(5, 2, 6), normal(4, 2, 6, seed=1)
+    assert_parity(lambda nn: nn.Transformer(6, 2, 1, 1, 7, 0.0), *inputs, run=pn.jit, **masks)
+
+
+def test_a_causal_decoder_needs_no_mask(cpu):
+    model, source, target = nn.Transformer(6, 2, 1, 1, 7, 0.0), pn.randn((4, 6)), pn.randn((4, 6))
+    masked = model(source, target, *[model.generate_square_subsequent_mask(4)] * 3)
+    assert_allclose(
+        model(source, target, src_is_causal=True, tgt_is_causal=True, memory_is_causal=True), masked, atol=1e-5
+    )

@@ -14,6 +14,8 @@ from portanet.layout import Shape
 from portanet.reference import losses
 
 _PROBABILITIES = Domain(0, 1, beyond="nothing")
+_UNCERTAIN = Domain(0.1, 0.9, beyond="nothing")  # clear of the poles of a logarithm
+_LOGARITHMS = Domain(-4, 0, beyond="nothing")
 _WEIGHTS = Domain(0.25, 1.5, beyond="nothing")
 
 _MISFITS = [Call(ones(3, 1), ones(3)), Call(ones(3), ones(3), reduction="max")]
@@ -40,6 +42,20 @@ def _binary(d: Draw) -> Call:
     return Call(logits, d.tensor(logits.shape, _PROBABILITIES), **weights, **_reduction(d))
 
 
+def _probabilities(d: Draw, shape: Shape) -> Input:
+    return d.tensor(shape, _UNCERTAIN if d.smooth else _PROBABILITIES)
+
+
+def _predicted(d: Draw) -> Call:
+    x = _probabilities(d, d.shape())
+    return Call(x, _probabilities(d, x.shape), **d.some(weight=_weight(d, d.narrower(x.shape))), **_reduction(d))
+
+
+def _distributions(d: Draw) -> Call:
+    x, options = d.tensor(domain=_LOGARITHMS), d.some(reduction=d.option("batchmean", "sum", "none"), log_target=True)
+    return Call(x, d.tensor(x.shape, _LOGARITHMS) if "log_target" in options else _probabilities(d, x.shape), **options)
+
+
 def _classified(d: Draw, *, may_be_soft: bool = False) -> Call:
     x = d.tensor(d.shape(range(1, 4), least=1), FINITE)
     axis = min(x.ndim - 1, 1)
@@ -61,6 +77,24 @@ RECORDS = [
     _loss("l1_loss", _estimates, raises={ValueError: _MISFITS}),
     _loss(
         "huber_loss", partial(_estimates, delta=2.5), raises={ValueError: [*_MISFITS, Call(ones(), ones(), delta=0)]}
+    ),
+    _loss(
+        "smooth_l1_loss",
+        lambda d: _estimates(d, beta=d.option(2.5, 0.0)),
+        raises={ValueError: [*_MISFITS, Call(ones(), ones(), beta=-1)]},
+    ),
+    _loss("kl_div", _distributions, raises={ValueError: _MISFITS}),
+    _loss(
+        "binary_cross_entropy",
+        _predicted,
+        raises={
+            ValueError: [
+                *_MISFITS,
+                Call(ones(3), ones(3), ones(2, 3)),
+                Call(Input([0.5, 1.5]), ones(2)),
+                Call(ones(2), Input([0.5, -1])),
+            ]
+        },
     ),
     _loss(
         "binary_cross_entropy_with_logits",

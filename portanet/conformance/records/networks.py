@@ -15,6 +15,7 @@ from portanet.conformance.records.elementwise import unary
 from portanet.conformance.tolerances import CHOSEN, LIBRARY, SOFTMAX, STATISTIC, SUM, ErrorContext, Tolerance, ulps
 from portanet.conformance.values import FINITE, MODERATE, TERMS, Domain
 from portanet.dtypes import DType
+from portanet.layout import Shape
 from portanet.nn import functional as F
 from portanet.reference import images, networks
 
@@ -107,6 +108,33 @@ def _transform(d: Draw) -> Call:
     batch, lengths = d.length(most=3), [d.length(1, 5) for _ in range(d.option(2, 3))]
     theta = d.tensor((batch, len(lengths), len(lengths) + 1), FINITE)
     return Call(theta, (batch, 3, *lengths), **d.some(align_corners=d.option(True, True, False)))
+
+
+def _blocks(d: Draw, *powers: int) -> Call:
+    """The channels, height and width are multiples of these powers of the factor."""
+    factor, (*leading, channels, height, width) = d.option(2, 1, 3), d.shape(range(3, 6), elements=24)
+    lengths = [length * factor**power for length, power in zip((channels, height, width), powers, strict=True)]
+    return Call(d.tensor((*leading, *lengths)), factor)
+
+
+def _surviving_channels(count: int, op: Callable[..., pn.Tensor], dtype: DType, **_: Any) -> pn.Tensor:
+    """A channel has two elements, so one that is half dropped makes a count that is not whole."""
+    x = pn.full((3001, _TRIALS, *[1] * (count - 1), 2), 0.125, dtype=dtype)
+    return op(x, 0.75).reshape(3001, -1).sum(1)
+
+
+def _dropout(name: str, sample: Callable[..., pn.Tensor], shape: Shape, *misshapen: Call) -> RandomRecord:
+    return RandomRecord(
+        f"nn.functional.{name}",
+        sample,
+        distribution=lambda x: _SURVIVALS[x.astype(int)],
+        allowed=lambda x: np.isin(x, range(_TRIALS + 1)),
+        dtypes=FLOATS,
+        raises={
+            ValueError: [Call(ones(*shape), 1.5), Call(ones(*shape), -0.1), *misshapen],
+            TypeError: [Call(ones(*shape, dtype="int32"))],
+        },
+    )
 
 
 def _survivors(op: Callable[..., pn.Tensor], dtype: DType, **_: Any) -> pn.Tensor:
@@ -243,12 +271,21 @@ RECORDS: list[Described] = [
             ]
         },
     ),
-    RandomRecord(
-        "nn.functional.dropout",
-        _survivors,
-        distribution=lambda x: _SURVIVALS[x.astype(int)],
-        allowed=lambda x: np.isin(x, range(_TRIALS + 1)),
-        dtypes=FLOATS,
-        raises={ValueError: [Call(ones(2), 1.5), Call(ones(2), -0.1)], TypeError: [Call(ones(2, dtype="int32"))]},
+    Record(
+        "nn.functional.pixel_shuffle",
+        images.pixel_shuffle,
+        lambda d: _blocks(d, 2, 0, 0),
+        raises={ValueError: [Call(ones(4, 4), 2), Call(ones(6, 2, 2), 2), Call(ones(4, 2, 2), 0)]},
     ),
+    Record(
+        "nn.functional.pixel_unshuffle",
+        images.pixel_unshuffle,
+        lambda d: _blocks(d, 0, 1, 1),
+        raises={ValueError: [Call(ones(4, 4), 2), Call(ones(1, 2, 3), 2), Call(ones(4, 2, 2), 0)]},
+    ),
+    _dropout("dropout", _survivors, (2,)),
+    *[
+        _dropout(f"dropout{count}d", partial(_surviving_channels, count), (2,) * (count + 2), Call(ones(*[2] * count)))
+        for count in (1, 2, 3)
+    ],
 ]

@@ -1,5 +1,6 @@
 """The norms and position encodings."""
 
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ from portanet.conformance.calls import Call, integers, ones
 from portanet.conformance.drawing import Draw
 from portanet.conformance.layouts import Array
 from portanet.conformance.record import FLOATS, Record
-from portanet.conformance.tolerances import ErrorContext, Tolerance
+from portanet.conformance.tolerances import STATISTIC, ErrorContext, Tolerance
 from portanet.conformance.values import FINITE, MODERATE, Domain
 from portanet.layout import Shape
 from portanet.reference import norms, positions
@@ -72,6 +73,31 @@ def _batches(d: Draw) -> Call:
     return Call(x, *running, training=training, **_affine(d, (channels,)))
 
 
+def _instances(d: Draw) -> Call:
+    batch, channels, *rest = d.shape(range(3, 6))
+    x = d.tensor((batch, channels, *rest[:-1], rest[-1] + (prod(rest) == 1)), _domain(d))
+    if d.option(True, True, False):
+        return Call(x, **_affine(d, (channels,)))
+    running = [d.tensor((channels,), each, operand=False) for each in (FINITE, _VARIANCES)]
+    return Call(x, *running, use_input_stats=False, **_affine(d, (channels,)))
+
+
+def _along(d: Draw, ndim: int, dim: Any) -> dict[str, Any]:
+    """The default `dim` needs two axes. The larger `eps` is above some norms."""
+    return (d.some(dim=dim) if ndim > 1 else {"dim": dim}) | d.some(eps=2.0)
+
+
+def _vectors(d: Draw) -> Call:
+    x = d.tensor(d.shape(range(1, 4)), FINITE)
+    dim = d.option(d.axis(x.ndim), d.order(x.ndim)[:2])
+    return Call(x, **_along(d, x.ndim, dim), **d.some(p=d.option(1, 3, np.inf)))
+
+
+def _pairs(d: Draw) -> Call:
+    x = d.tensor(d.shape(range(1, 4)), FINITE)
+    return Call(x, d.tensor(d.narrower(x.shape), FINITE), **_along(d, x.ndim, d.axis(x.ndim)))
+
+
 def _sequence(d: Draw, width: int, **options: Any) -> Call:
     leading, length = d.shape(range(3), elements=6), d.length(most=9)
     shape = d.option((), (length,), (*[d.option(each, 1) for each in leading], length))
@@ -119,6 +145,38 @@ RECORDS = [
                 Call(ones(3), ones(3), ones(3)),
             ]
         },
+    ),
+    Record(
+        "nn.functional.instance_norm",
+        norms.instance_norm,
+        _instances,
+        NORM,
+        dtypes=FLOATS,
+        raises={
+            ValueError: [
+                Call(ones(2, 3)),
+                Call(ones(2, 3, 1)),
+                Call(ones(2, 3, 4), ones(3)),
+                Call(ones(2, 3, 4), use_input_stats=False),
+                Call(ones(2, 3, 4), weight=ones(4)),
+            ]
+        },
+    ),
+    Record(
+        "nn.functional.normalize",
+        norms.normalize,
+        _vectors,
+        NORM,
+        dtypes=FLOATS,
+        raises={ValueError: [Call(ones(3)), Call(ones(2, 3), eps=-1.0)]},
+    ),
+    Record(
+        "nn.functional.cosine_similarity",
+        norms.cosine_similarity,
+        _pairs,
+        STATISTIC,
+        dtypes=FLOATS,
+        raises={ValueError: [Call(ones(3), ones(3)), Call(ones(2, 3), ones(2, 4)), Call(ones(3), ones(3), 0, -1.0)]},
     ),
     Record(
         "nn.functional.rotary",

@@ -15,24 +15,44 @@ from portanet.errors import ArgumentError, DTypeError, GradientError, ShapeError
 from portanet.nn.functional.activations import sigmoid
 from portanet.ops.arithmetic import clip
 from portanet.ops.casting import stable_dtype
+from portanet.ops.faults import check
 from portanet.ops.floats import sign
 from portanet.ops.gathering import one_of, take_checked, with_length
 from portanet.ops.logic import where
 from portanet.ops.operands import as_integer, as_real, as_tensor, on_device_of, result_dtype, unify
 from portanet.ops.operation import operation
-from portanet.ops.powers import exp, log, logaddexp
+from portanet.ops.powers import exp, log, log1p, logaddexp
 from portanet.ops.primitives import along, broadcast, cast, positions_along, spread, total
 from portanet.ops.reductions import largest
 from portanet.ops.views import fitted
 
-__all__ = ["binary_cross_entropy_with_logits", "cross_entropy", "huber_loss", "l1_loss", "mse_loss", "nll_loss"]
+__all__ = [
+    "binary_cross_entropy",
+    "binary_cross_entropy_with_logits",
+    "cross_entropy",
+    "huber_loss",
+    "kl_div",
+    "l1_loss",
+    "mse_loss",
+    "nll_loss",
+    "smooth_l1_loss",
+]
 
 Reduction: TypeAlias = Literal["mean", "sum", "none"]
+KLReduction: TypeAlias = Reduction | Literal["batchmean"]
+
+_LEAST_LOG, _LEAST_VARIANCE = -100.0, 1e-12  # PyTorch's floors in binary_cross_entropy and in its derivative
 
 
 def as_reduction(name: str, reduction: Reduction) -> Reduction:
     if reduction not in ("mean", "sum", "none"):
         raise ArgumentError(f"{name}: {reduction!r} is not a reduction; use 'mean', 'sum' or 'none'")
+    return reduction
+
+
+def as_kl_reduction(name: str, reduction: KLReduction) -> KLReduction:
+    if reduction not in ("batchmean", "mean", "sum", "none"):
+        raise ArgumentError(f"{name}: {reduction!r} is not a reduction; use 'batchmean', 'mean', 'sum' or 'none'")
     return reduction
 
 
@@ -103,6 +123,11 @@ def _huber_penalty(error: Tensor, delta: float) -> Tensor:
 _mse = _regression("mse_loss", lambda error: error * error, lambda error: 2 * error)
 _l1 = _regression("l1_loss", abs, sign)
 _huber = _regression("huber_loss", _huber_penalty, lambda error, delta: clip(error, -delta, delta))
+_smooth_l1 = _regression(
+    "smooth_l1_loss",
+    lambda error, beta: _huber_penalty(error, beta) / beta if beta else abs(error),
+    lambda error, beta: clip(error / beta, -1, 1) if beta else sign(error),
+)
 
 
 @operation(compute="nothing")
@@ -125,7 +150,65 @@ def huber_loss(input: Tensor, target: Tensor, reduction: Reduction = "mean", del
     return _huber(input, target, reduction, delta=float(delta))
 
 
+@operation(compute="nothing")
+def smooth_l1_loss(input: Tensor, target: Tensor, *, reduction: Reduction = "mean", beta: float = 1.0) -> Tensor:
+    """e² / (2 · beta) for an error e = |input − target| up to `beta`, and e − beta / 2 beyond. The shapes are equal."""
+    if not 0 <= as_real("smooth_l1_loss", beta) < math.inf:
+        raise ArgumentError(f"smooth_l1_loss: beta={beta} is not allowed; pass a finite beta of 0 or more")
+    return _smooth_l1(input, target, reduction, beta=float(beta))
+
+
 # Binary classification
+
+
+@operation(compute="nothing")
+def binary_cross_entropy(
+    input: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: Reduction = "mean"
+) -> Tensor:
+    """−weight · (target · log input + (1 − target) · log(1 − input)), where a logarithm is at least −100.
+
+    `input` and `target` hold probabilities in one shape, to which `weight` broadcasts. One outside 0 to 1 raises at the
+    next read. `binary_cross_entropy_with_logits` is more accurate than this after a sigmoid.
+    """
+    name = "binary_cross_entropy"
+    x, target = _pair(name, input, target)
+    if weight is not None:
+        fitted(name, weight := _as_weight(name, "weight", weight, x), x.shape)
+    working = stable_dtype(x, target).arithmetic
+    return _of_probabilities(x, target, weight, working=working, reduction=as_reduction(name, reduction))[0]
+
+
+def _floored_logs(x: Tensor) -> tuple[Tensor, Tensor]:
+    """log x and log(1 − x)."""
+    logs = (x == 0, log(where(x == 0, 1, x))), (x == 1, log1p(-where(x == 1, 0, x)))
+    of_yes, of_no = [where(is_zero | (each < _LEAST_LOG), _LEAST_LOG, each) for is_zero, each in logs]
+    return of_yes, of_no
+
+
+def _bernoulli_loss(
+    x: Tensor, target: Tensor, weight: Tensor | None, *, working: DType, reduction: str
+) -> list[Tensor]:
+    x, p = cast(x, working), cast(target, working)
+    message = (
+        "binary_cross_entropy: an input or a target is not a probability, from 0 to 1; for logits, use "
+        "binary_cross_entropy_with_logits"
+    )
+    is_stray = (x < 0) | (x > 1) | (p < 0) | (p > 1)
+    is_sound = check(~is_stray, cast(~is_stray, int64), message=message, error=ArgumentError) != 0
+    of_yes, of_no = _floored_logs(x)
+    return [_reduced(_scaled(where(is_sound, (p - 1) * of_no - p * of_yes, math.nan), weight), reduction)]
+
+
+def _bernoulli_backward(
+    grad: Tensor, input: Tensor, target: Tensor, weight: Tensor | None, *, working: DType, reduction: str
+) -> list[Tensor | None]:
+    x, p = cast(input, working), cast(target, working)
+    each, (of_yes, of_no) = _scaled(_for_each_loss(grad, x, reduction), weight), _floored_logs(x)
+    d_input = (x - p) / clip(x * (1 - x), min=_LEAST_VARIANCE)
+    return [cast(each * d_input, input.dtype), cast(each * (of_no - of_yes), target.dtype), None]
+
+
+_of_probabilities = Fused(_bernoulli_loss, _bernoulli_backward)
 
 
 @operation(compute="nothing")
@@ -184,6 +267,46 @@ def _binary_backward(
 
 
 _binary = Fused(_binary_cross_entropy, _binary_backward)
+
+
+# Distributions
+
+
+@operation(compute="nothing")
+def kl_div(input: Tensor, target: Tensor, *, reduction: KLReduction = "mean", log_target: bool = False) -> Tensor:
+    """target · (log target − input), or 0 where target is 0, for two tensors of one shape.
+
+    `input` holds the logarithms of probabilities, and so does `target` if `log_target`. "batchmean" divides the sum by
+    the first length, which gives the Kullback–Leibler divergence. "mean" divides it by the number of elements.
+    """
+    x, y = _pair("kl_div", input, target)
+    is_by_batch = as_kl_reduction("kl_div", reduction) == "batchmean"
+    options = {"working": stable_dtype(x, y).arithmetic, "is_log": bool(log_target)}
+    loss = _divergence(x, y, reduction="sum" if is_by_batch else reduction, **options)[0]
+    return loss / len(x) if is_by_batch and x.ndim else loss
+
+
+def _probabilities_and_ratios(x: Tensor, target: Tensor, working: DType, is_log: bool) -> tuple[Tensor, Tensor]:
+    """The target's probabilities p, and log(p / q) for the input's q. Where p is 0, so is that."""
+    y = cast(target, working)
+    p = exp(y) if is_log else y
+    return p, where(p == 0, 0, (y if is_log else log(where(p == 0, 1, p))) - cast(x, working))
+
+
+def _kl_div(x: Tensor, target: Tensor, *, working: DType, is_log: bool, reduction: str) -> list[Tensor]:
+    p, ratios = _probabilities_and_ratios(x, target, working, is_log)
+    return [_reduced(p * ratios, reduction)]
+
+
+def _kl_backward(
+    grad: Tensor, x: Tensor, target: Tensor, *, working: DType, is_log: bool, reduction: str
+) -> list[Tensor]:
+    each, (p, ratios) = _for_each_loss(grad, x, reduction), _probabilities_and_ratios(x, target, working, is_log)
+    d_target = p * (ratios + 1) if is_log else where(p == 0, 0, ratios + 1)
+    return [cast(-each * p, x.dtype), cast(each * d_target, target.dtype)]
+
+
+_divergence = Fused(_kl_div, _kl_backward)
 
 
 # Multi-class classification

@@ -25,7 +25,7 @@ from portanet.ops.pointwise import FLOATS
 from portanet.ops.powers import rsqrt, square
 from portanet.ops.primitives import barrier, cast, kept_shape, reshape, select, total
 
-__all__ = ["batch_norm", "group_norm", "layer_norm", "rms_norm"]
+__all__ = ["batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm"]
 
 
 class _Rows(NamedTuple):
@@ -284,6 +284,46 @@ def batch_norm(
     if running and x.size:
         rate = on_device_of("batch_norm", x, momentum, variance.dtype)
         _track.update(running, rate, variance, *centre, count=rows.length)
+    return y
+
+
+@operation(compute="nothing", pytorch_names=True)
+def instance_norm(
+    input: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """(input − mean) / √(variance + eps) · weight + bias, for each channel of each example of (batch, channels, ...).
+
+    The other tensors are (channels,). Unless `use_input_stats`, the mean and the variance are the running ones.
+    Otherwise those, if given, move in place by `momentum` of the way to the batch's average of the examples' means and
+    unbiased variances.
+    """
+    name = "instance_norm"
+    x = _floats(name, input)
+    weight, bias, *given = _per_feature(
+        name, x, (_channels(name, x),), weight=weight, bias=bias, running_mean=running_mean, running_var=running_var
+    )
+    running = [each for each in given if each is not None]
+    if len(running) == 1 or not (running or use_input_stats):
+        raise ArgumentError(f"{name}: pass both running_mean and running_var, or neither with use_input_stats=True")
+    rows = _Rows(x.shape, tuple(range(2, x.ndim)), (1,))
+    if not use_input_stats:
+        return _normalized(name, x, rows, eps, weight, bias, [each.detach() for each in running])[0]
+    if rows.length == 1:
+        raise ShapeError(
+            f"{name}: the shape {x.shape} has one value in each channel of an example, which has no variance; pass "
+            "(batch, channels, ...) with more"
+        )
+    y, variance, _, *centre = _normalized(name, x, rows, eps, weight, bias)
+    if running and x.size:
+        rate = on_device_of(name, x, momentum, variance.dtype)
+        _track.update(running, rate, *[each.mean(0) for each in (variance, *centre)], count=rows.length)
     return y
 
 

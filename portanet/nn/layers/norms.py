@@ -1,5 +1,6 @@
 """Normalization layers."""
 
+import warnings
 from collections.abc import Sequence
 from typing import ClassVar
 
@@ -8,17 +9,28 @@ from portanet.core.parameter import Parameter
 from portanet.core.placement import DeviceLike
 from portanet.core.tensor import Tensor
 from portanet.dtypes import int64
-from portanet.errors import ShapeError
+from portanet.errors import PortanetWarning, ShapeError
 from portanet.layout import Shape
 from portanet.nn import functional as F
 from portanet.nn import init
 from portanet.nn.functional.norms import group_size
 from portanet.nn.module import Module
+from portanet.nn.unregistered import user_stacklevel
 from portanet.ops.creation import ones, zeros
 from portanet.ops.faults import no_fault
 from portanet.ops.operands import as_shape, as_tensor
 
-__all__: list[str] = ["BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "GroupNorm", "LayerNorm", "RMSNorm"]
+__all__: list[str] = [
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "BatchNorm3d",
+    "GroupNorm",
+    "InstanceNorm1d",
+    "InstanceNorm2d",
+    "InstanceNorm3d",
+    "LayerNorm",
+    "RMSNorm",
+]
 
 _count_batch = Op(lambda count: count + no_fault(count.device), "batch_norm")
 
@@ -114,7 +126,9 @@ class GroupNorm(_Norm):
         )
 
 
-class _BatchNorm(_Norm):
+class _Tracking(_Norm):
+    """A norm of each channel, which can keep running statistics."""
+
     _SHAPES: ClassVar[dict[int, str]]
     running_mean: Tensor | None
     running_var: Tensor | None
@@ -152,13 +166,25 @@ class _BatchNorm(_Norm):
         super().reset_parameters()
         self.reset_running_stats()
 
-    def forward(self, x: Tensor) -> Tensor:
+    def _checked(self, x: Tensor) -> Tensor:
         name = type(self).__name__
         x = as_tensor(name, x)
         if x.ndim not in self._SHAPES:
             raise ShapeError(
                 f"{name}: the input has shape {x.shape}; reshape it to {' or '.join(self._SHAPES.values())}"
             )
+        return x
+
+    def extra_repr(self) -> str:
+        return (
+            f"{self.num_features}, eps={self.eps}, momentum={self.momentum}, affine={self.affine}, "
+            f"bias={self.bias is not None}, track_running_stats={self.track_running_stats}"
+        )
+
+
+class _BatchNorm(_Tracking):
+    def forward(self, x: Tensor) -> Tensor:
+        x = self._checked(x)
         mean, variance, count = self.running_mean, self.running_var, self.num_batches_tracked
         if mean is not None and not self.training:
             return F.batch_norm(x, mean, variance, self.weight, self.bias, eps=self.eps)
@@ -168,12 +194,6 @@ class _BatchNorm(_Norm):
         y = F.batch_norm(x, mean, variance, self.weight, self.bias, True, momentum, self.eps)
         _count_batch.update([count])
         return y
-
-    def extra_repr(self) -> str:
-        return (
-            f"{self.num_features}, eps={self.eps}, momentum={self.momentum}, affine={self.affine}, "
-            f"bias={self.bias is not None}, track_running_stats={self.track_running_stats}"
-        )
 
 
 class BatchNorm1d(_BatchNorm):
@@ -197,3 +217,55 @@ class BatchNorm3d(_BatchNorm):
     """As `BatchNorm1d`, for each channel of (batch, channels, depth, height, width)."""
 
     _SHAPES: ClassVar = {5: "(batch, channels, depth, height, width)"}
+
+
+class _InstanceNorm(_Tracking):
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = False,
+        track_running_stats: bool = False,
+        device: DeviceLike | None = None,
+        *,
+        bias: bool = True,
+    ) -> None:
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, bias=bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self._checked(x)
+        batch = x if x.ndim == max(self._SHAPES) else x[None]
+        if batch.shape[1] != self.num_features and self.weight is None and self.running_mean is None:
+            warnings.warn(  # with no tensor for each channel it still works, and PyTorch allows it
+                f"{type(self).__name__}: an input of shape {x.shape} has {batch.shape[1]} channels, but num_features "
+                f"is {self.num_features}; build the layer for that many, or permute the input",
+                PortanetWarning,
+                stacklevel=user_stacklevel(),
+            )
+        tensors = self.running_mean, self.running_var, self.weight, self.bias
+        use_input_stats = self.training or not self.track_running_stats
+        y = F.instance_norm(batch, *tensors, use_input_stats, self.momentum or 0.0, self.eps)
+        return y if batch is x else y.reshape(x.shape)
+
+
+class InstanceNorm1d(_InstanceNorm):
+    """(x − mean) / √(variance + eps) · weight + bias, for each channel of each example of ([batch,] channels, length).
+
+    With `track_running_stats`, training moves the buffers `running_mean` and `running_var` toward the examples' average
+    statistics by `momentum`, or if that is None, not at all. `eval()` then uses those buffers.
+    """
+
+    _SHAPES: ClassVar = {3: "(batch, channels, length)", 2: "(channels, length)"}
+
+
+class InstanceNorm2d(_InstanceNorm):
+    """As `InstanceNorm1d`, for ([batch,] channels, height, width)."""
+
+    _SHAPES: ClassVar = {4: "(batch, channels, height, width)", 3: "(channels, height, width)"}
+
+
+class InstanceNorm3d(_InstanceNorm):
+    """As `InstanceNorm1d`, for ([batch,] channels, depth, height, width)."""
+
+    _SHAPES: ClassVar = {5: "(batch, channels, depth, height, width)", 4: "(channels, depth, height, width)"}

@@ -9,7 +9,7 @@ from portanet.nn.functional.upsampling import Mode
 from portanet.nn.module import Module
 from portanet.ops.operands import as_tensor
 
-__all__ = ["Flatten", "Identity", "Upsample"]
+__all__ = ["Flatten", "Identity", "PixelShuffle", "PixelUnshuffle", "Upsample"]
 
 
 class Identity(Module):
@@ -58,3 +58,29 @@ class Upsample(Module):
     def extra_repr(self) -> str:
         amount = f"size={self.size}" if self.scale_factor is None else f"scale_factor={self.scale_factor}"
         return f"{amount}, mode={self.mode!r}"
+
+
+class PixelShuffle(Module):
+    """From (..., channels · r², height, width) to (..., channels, height · r, width · r), for the factor r."""
+
+    def __init__(self, upscale_factor: int) -> None:
+        self.upscale_factor = upscale_factor
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.pixel_shuffle(x, self.upscale_factor)
+
+    def extra_repr(self) -> str:
+        return f"upscale_factor={self.upscale_factor}"
+
+
+class PixelUnshuffle(Module):
+    """The inverse of `PixelShuffle`. See `functional.pixel_unshuffle`."""
+
+    def __init__(self, downscale_factor: int) -> None:
+        self.downscale_factor = downscale_factor
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.pixel_unshuffle(x, self.downscale_factor)
+
+    def extra_repr(self) -> str:
+        return f"downscale_factor={self.downscale_factor}"
