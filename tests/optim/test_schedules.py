@@ -28,6 +28,8 @@ SCHEDULES = {
     "linear to zero": lambda lr, opt: lr.LinearLR(opt, 1, 0, total_iters=10),
     "constant": lambda lr, opt: lr.ConstantLR(opt, total_iters=8),
     "lambda": lambda lr, opt: lr.LambdaLR(opt, [lambda t: 0.9**t, lambda t: min(1, t / 4)]),
+    "one cycle": lambda lr, opt: lr.OneCycleLR(opt, [0.5, 0.1], 20),
+    "one cycle of lines": lambda lr, opt: lr.OneCycleLR(opt, 0.5, None, 4, 5, 0.33, "linear", three_phase=True),
     "warm-up and cosine": warm_then_cosine,
     "three phases": three_phases,
 }
@@ -74,6 +76,46 @@ def test_a_schedule_resumes_from_a_file(tmp_path, build, saved_at):
     assert rates(12, second) == rates(12, first)
 
 
+@pytest.mark.parametrize(("kind", "key"), [("SGD", "momentum"), ("Adam", "betas")])
+def test_one_cycle_moves_the_momentum_and_resumes_from_pytorchs_state(torch, kind, key):
+    def momenta(steps, schedule):
+        return [rates(1, schedule) and schedule.optimizer.param_groups[0][key] for _ in range(steps)]
+
+    def build(library):
+        opt = getattr(library.optim, kind)([library.nn.Parameter(library.zeros(1))], lr=1.0)
+        return library.optim.lr_scheduler.OneCycleLR(opt, 0.1, 12, three_phase=True)
+
+    ours, theirs, resumed = build(pn), build(torch), build(pn)
+    assert_allclose(momenta(5, ours), momenta(5, theirs), rtol=1e-12)
+    resumed.load_state_dict(theirs.state_dict())
+    assert resumed.optimizer.param_groups[0][key] == ours.optimizer.param_groups[0][key]
+    assert_allclose(momenta(7, resumed), momenta(7, theirs), rtol=1e-12)
+    with pytest.raises(pn.PortanetError, match="all 12 steps have been taken"):
+        resumed.step()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"patience": 1},
+        {"patience": 0, "cooldown": 2, "factor": 0.5, "threshold": 0.1, "min_lr": [0, 0.06]},
+        {"mode": "max", "patience": 2, "threshold": 0.5, "threshold_mode": "abs", "eps": 0.05},
+    ],
+    ids=str,
+)
+def test_a_plateau_cuts_the_rate_when_pytorchs_does_across_files(torch, tmp_path, options):
+    theirs = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer(torch), **options)
+    ours = lr_scheduler.ReduceLROnPlateau(optimizer(pn), **options)
+    for metric in [5, 4, 4, 3.875, 6, float("nan"), 6.25, 3, 3, 3, 7, 2.875, 3, 3, 3]:
+        pn.save(ours.state_dict(), tmp_path / "schedule")
+        ours = lr_scheduler.ReduceLROnPlateau(optimizer(pn))
+        ours.load_state_dict(pn.load(tmp_path / "schedule"))
+        ours.step(pn.asarray(metric))
+        theirs.step(metric)
+        assert ours.state_dict().items() <= theirs.state_dict().items()
+    assert ours.get_last_lr()[0] < 1
+
+
 def test_a_compiled_step_follows_a_schedule_but_cannot_step_it(compilations):
     opt = optimizer(pn)
     (weight,), schedule = opt.param_groups[0]["params"], lr_scheduler.ExponentialLR(opt, 0.5)
@@ -99,6 +141,11 @@ def test_a_compiled_step_follows_a_schedule_but_cannot_step_it(compilations):
         (lambda lr, opt: lr.CosineAnnealingLR(opt, 0), "T_max is 0"),
         (lambda lr, opt: lr.LinearLR(opt, start_factor=0), "start_factor is 0"),
         (lambda lr, opt: lr.LambdaLR(opt, [abs]), "one for each of the 2 groups"),
+        (lambda lr, opt: lr.OneCycleLR(opt, 0.1, epochs=3), "steps_per_epoch is None"),
+        (lambda lr, opt: lr.OneCycleLR(opt, [0.1], 10), "one for each of the 2 groups"),
+        (lambda lr, opt: lr.OneCycleLR(opt, 0.1, 10, anneal_strategy="cosine"), "'cos' or 'linear'"),
+        (lambda lr, opt: lr.ReduceLROnPlateau(opt, factor=1), "factor is 1"),
+        (lambda lr, opt: lr.SequentialLR(opt, [lr.ReduceLROnPlateau(opt)], []), "needs a metric"),
         (lambda lr, opt: lr.SequentialLR(opt, [lr.LinearLR(opt)], [3]), "must be 0 steps"),
         (lambda lr, opt: lr.SequentialLR(opt, [lr.LinearLR(optimizer(pn))], []), "of this same optimizer"),
         (lambda lr, opt: lr.StepLR(opt, 1).load_state_dict(lr.LinearLR(opt).state_dict()), "it was not StepLR"),
