@@ -68,6 +68,7 @@ from portanet.nn.layers.transformer import (
 )
 from portanet.nn.lora import add_lora, load_lora, lora_state_dict, merge_lora
 from portanet.nn.module import Module
+from portanet.nn.parameter_containers import ParameterDict, ParameterList
 from portanet.nn.reparametrize import functional_call
 from portanet.nn.ternary import BitLinear, pack_ternary
 
@@ -126,6 +127,8 @@ __all__ = [
     "MultiheadAttention",
     "NLLLoss",
     "Parameter",
+    "ParameterDict",
+    "ParameterList",
     "PixelShuffle",
     "PixelUnshuffle",
     "RMSNorm",

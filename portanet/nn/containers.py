@@ -13,8 +13,8 @@ from portanet.ops.operands import as_integer
 __all__ = ["ModuleDict", "ModuleList", "Sequential"]
 
 
-class _MissingKeyError(PortanetError, KeyError):
-    """A `ModuleDict` has no such key."""
+class MissingKeyError(PortanetError, KeyError):
+    """A `ModuleDict` or a `ParameterDict` has no such key."""
 
 
 class _Container(Module):
@@ -185,7 +185,7 @@ class ModuleDict(_Container):
     def __getitem__(self, key: str) -> Module:
         modules = dict(self._submodules())
         if key not in modules:
-            raise _MissingKeyError(f"ModuleDict: there is no module {key!r}; it has {list(modules)}")
+            raise MissingKeyError(f"ModuleDict: there is no module {key!r}; it has {list(modules)}")
         return modules[key]
 
     def __setitem__(self, key: str, module: Module) -> None:

@@ -13,6 +13,7 @@ from portanet.core.foreign import refuse_pytorch
 from portanet.core.mersenne import Array, MersenneTwister
 from portanet.core.scope import scope
 from portanet.core.tensor import Tensor
+from portanet.dtypes import DType
 from portanet.errors import ArgumentError, ShapeError
 from portanet.ops import random
 from portanet.ops.indexing import set_item
@@ -26,6 +27,7 @@ __all__ = [
     "kaiming_uniform_",
     "normal_",
     "ones_",
+    "orthogonal_",
     "trunc_normal_",
     "uniform_",
     "xavier_normal_",
@@ -130,6 +132,27 @@ def kaiming_uniform_(tensor: T, a: float = 0, mode: Fan = "fan_in", nonlinearity
 def kaiming_normal_(tensor: T, a: float = 0, mode: Fan = "fan_in", nonlinearity: str = "leaky_relu") -> T:
     """He initialization: normal with std = gain / √fan, for a weight of shape (out, in, ...)."""
     return normal_(tensor, 0.0, _kaiming_std("kaiming_normal_", tensor, mode, calculate_gain(nonlinearity, a)))
+
+
+def orthogonal_(tensor: T, gain: float = 1) -> T:
+    """`gain` times a random matrix whose rows, or else columns, are orthonormal. Axes after the first count as one."""
+    refuse_pytorch("nn.init", tensor)
+    require("orthogonal_", tensor.dtype, FLOATS)
+    if tensor.ndim < 2:
+        raise ShapeError(
+            f"orthogonal_: the shape {tensor.shape} has no rows and columns; a weight has two axes or more"
+        )
+    numbers = partial(_orthogonal, rows=len(tensor), gain=gain, dtype=tensor.dtype)
+    return _draw(tensor, partial(random.draw, "orthogonal_", numbers)) if tensor.size else tensor
+
+
+def _orthogonal(stream: MersenneTwister, count: int, *, rows: int, gain: float, dtype: DType) -> Array:
+    """The Q of a Gaussian matrix's QR. With the signs that make R's diagonal positive, it is uniformly distributed."""
+    gaussian = stream.normal(count, 0, 1, dtype.arithmetic.numpy).reshape(rows, -1)
+    is_wide = rows < gaussian.shape[1]
+    q, r = np.linalg.qr(gaussian.T if is_wide else gaussian)
+    q *= np.copysign(gain, gain * np.diagonal(r))
+    return np.asarray(q.T if is_wide else q).astype(dtype.numpy).ravel()
 
 
 def _fans(name: str, tensor: Tensor) -> dict[str, int]:

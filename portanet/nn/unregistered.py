@@ -51,9 +51,10 @@ def _member_ids(owner: Module) -> set[int]:
 
 def _message(owner: Module, name: str, item: object) -> str:
     container = vars(owner)[name]
-    remedy = f"use nn.{'ModuleDict' if isinstance(container, dict) else 'ModuleList'}"
+    kind = "Dict" if isinstance(container, dict) else "List"
+    remedy = f"use nn.Module{kind}"
     if isinstance(item, Parameter):
-        remedy = f"make each an attribute with register_parameter, or put each in a layer and {remedy}"
+        remedy = f"use nn.Parameter{kind}, or make each an attribute with register_parameter"
     return (
         f"{type(owner).__name__}.{name} is a plain {type(container).__name__}, so the {type(item).__name__} in it "
         f"will not be trained, moved or saved; {remedy}"

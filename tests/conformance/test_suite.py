@@ -39,7 +39,7 @@ def test_every_public_op_has_a_record():
 
 
 def test_every_layer_has_a_case():
-    containers = {"Module", "ModuleDict", "ModuleList", "Sequential"}
+    containers = {"Module", "ModuleDict", "ModuleList", "ParameterDict", "ParameterList", "Sequential"}
     classes = [each for name in pn.nn.__all__ if isinstance(each := getattr(pn.nn, name), type)]
     assert {each.__name__ for each in classes if issubclass(each, pn.nn.Module)} - containers == set(CASES)
 

@@ -253,6 +253,46 @@ def test_flatten_and_identity_are_pytorchs(cpu, run, torch):
 # Containers
 
 
+def test_lists_and_dicts_of_parameters_are_pytorchs(cpu, run, torch):
+    def build(library_nn):
+        library = pn if library_nn is nn else torch
+
+        class Chain(library_nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.factors = library_nn.ParameterList(library.randn((3, 3)) for _ in range(2))
+                self.factors += [library_nn.Parameter(library.ones((3, 3)))]
+                self.factors[-1] = library.eye(3)
+                self.named = library_nn.ParameterDict({name: library.randn((3,)) for name in ("shift", "old", "gain")})
+                self.named["scale"] = self.named.pop("old")
+
+            def forward(self, x):
+                for factor in self.factors:
+                    x = library.tanh(x @ factor)
+                return x * self.named["gain"] + self.factors[0][0] + sum(self.named.values())
+
+        return Chain()
+
+    assert_parity(build, normal(4, 3), run=run)
+
+
+def test_parameters_in_containers_are_shared_and_mistakes_are_named(cpu):
+    held, named = nn.ParameterList([pn.ones(1), pn.ones(2)]), nn.ParameterDict()
+    named.update([("b", held[1])])
+    assert held[1:][0] is named["b"] is named.get("b")
+    assert (len(held), "b" in named, "a" in named) == (2, True, False)
+    for mistake, error, message in [
+        (lambda: held[2], IndexError, "no parameter 2 among its 2"),
+        (lambda: held.append(nn.ReLU()), TypeError, "modules go in nn.ModuleList"),
+        (lambda: nn.ParameterList(pn.ones(2)), TypeError, "pass a list"),
+        (lambda: named["a"], KeyError, "no parameter 'a'"),
+        (lambda: named.update({"keys": pn.ones(1)}), ValueError, "already has an attribute keys"),
+        (lambda: nn.ParameterDict([pn.ones(1)]), TypeError, "does not name its tensors"),
+    ]:
+        with pytest.raises(error, match=message):
+            mistake()
+
+
 def branches(nn):
     class Branches(nn.Module):
         def __init__(self):
@@ -312,6 +352,7 @@ def test_containers_can_be_copied(cpu, duplicate):
         ("xavier_normal_", {}),
         ("kaiming_uniform_", {"a": 0.2}),
         ("kaiming_normal_", {"mode": "fan_out", "nonlinearity": "relu"}),
+        ("orthogonal_", {"gain": -2.0}),
         ("trunc_normal_", {"std": 0.02}),
         ("trunc_normal_", {"mean": 0.5, "a": 0.0, "b": 1.5}),
         ("trunc_normal_", {"a": 1.0, "b": 3.0}),
