@@ -13,6 +13,7 @@ from portanet.core.offload import offload_activations
 from portanet.core.placement import empty_cache, memory_stats, reset_peak_memory, set_engine, synchronize, use_engine
 from portanet.core.precision import Precision, use_precision
 from portanet.core.profiler import profile
+from portanet.core.spellings import missing as _missing
 from portanet.core.tensor import Tensor
 from portanet.dtypes import (
     DType,
@@ -148,7 +149,7 @@ else:
     def __getattr__(name: str) -> object:
         """These packages build on the names above, and many programs need none of them."""
         if name not in _ON_FIRST_USE:
-            raise AttributeError(f"module 'portanet' has no attribute {name!r}")
+            raise _missing("module 'portanet'", "pn", name)
         return _import_module(f"portanet.{name}")
 
     def __dir__() -> list[str]:

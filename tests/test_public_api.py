@@ -13,6 +13,7 @@ import click
 import pytest
 
 from portanet import cli
+from portanet.core.spellings import Absent
 
 SNAPSHOT = Path(__file__).with_name("fixtures") / "public-api.json"
 # Besides these, every module that one of them exports.
@@ -58,6 +59,8 @@ def members(path, kind, owners):
     """What the classes in `owners` give `kind`."""
     for owner in reversed(owners):
         for name in {*vars(owner), *inspect.get_annotations(owner)} if owner.__module__.startswith("portanet") else ():
+            if isinstance(vars(owner).get(name), Absent):
+                continue
             is_method = inspect.isfunction(value := getattr(kind, name, None)) or inspect.ismethod(value)
             if not name.startswith("_") or (name.endswith("__") and is_method and not INCIDENTAL.match(name)):
                 yield f"{path}.{name}", parameters(value) if is_method else None

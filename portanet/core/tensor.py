@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from portanet import ops  # the one upward import: operators are ops
 from portanet.core import dlpack
 from portanet.core.scope import scope
+from portanet.core.spellings import PyTorchSpellings
 from portanet.core.tape import Leaf, Origin, collects_gradient
 from portanet.core.values import Batched, Traced, Value, share
 from portanet.dtypes import DType, DTypeLike, bfloat16
@@ -46,7 +47,7 @@ def _binary_operator(name: str, op_path: str) -> tuple[_Method, _Method, Callabl
     return plain, reflected, in_place
 
 
-class Tensor:
+class Tensor(PyTorchSpellings):
     """An N-dimensional array on a device. Make one with `pn.asarray`, `pn.zeros` and the like.
 
     Every op returns a new tensor. `x[i] = v` and `x += v` change `x` and nothing else: no slice, and no saved value.
