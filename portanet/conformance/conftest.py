@@ -14,6 +14,7 @@ from portanet.conformance.summary import print_summary
 from portanet.core.placement import as_device
 
 _LONG_FAMILIES = ("convolution", "attention", "linalg", "losses", "norms", "ternary")
+_TRANSFORMED = ("test_compiled_and_symbolic[", "test_jvp[", "test_vmap[", "test_gradients_under_vmap[")
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -48,6 +49,16 @@ def _family(test: Any) -> Any:
 @pytest.hookimpl(tryfirst=True)  # before -k leaves any out
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     note_names(config, items)
+    if not config.getoption("thorough", False) and (left_out := set(filter(_is_only_thorough, items))):
+        config.hook.pytest_deselected(items=list(left_out))
+        items[:] = [item for item in items if item not in left_out]
+
+
+def _is_only_thorough(item: pytest.Item) -> bool:
+    """The transforms of a `brief` record follow the same rules on every engine, so `cpu` stands for the others."""
+    given = item.callspec.params if hasattr(item, "callspec") else {}
+    is_brief = given.get("name") in RECORDS and RECORDS[given["name"]].brief
+    return is_brief and given.get("subject", "cpu") != "cpu" and item.name.startswith(_TRANSFORMED)
 
 
 @pytest.fixture

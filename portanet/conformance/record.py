@@ -67,6 +67,8 @@ class Record(Described):
     """An op whose shape depends on data is only eager, and must raise under `jit`."""
     costly: bool = False
     """Whether it takes many kernels. A quick run gives all such ops one dtype and shape, so that they share some."""
+    brief: bool = False
+    """Whether its kernels are of kinds that other records check, so that a quick run takes only one shape, eagerly."""
     several: bool = False
     """Whether the result is a sequence of tensors."""
     through: Callable[..., Any] | None = None

@@ -56,6 +56,8 @@ class Subject:
 
     def value_plans(self, record: Record) -> list[SearchPlan]:
         taken = self._taken(record.dtypes)
+        if self.is_quick and record.brief:
+            return [replace(self.pinned(self._seed(record), float32, "contiguous", 8), fixed_sizes=True)]
         if self.is_quick and record.costly:
             return [self.pinned(self._seed(record), float32, "contiguous", 8)]
         if self.is_quick:  # a hash of the op's name picks one dtype and one layout

@@ -210,7 +210,7 @@ def test_a_certain_prediction_costs_at_most_100_and_has_pytorchs_gradient(cpu, t
     assert_allclose(results(pn), results(torch), rtol=1e-6)
 
 
-def test_logits_in_the_place_of_probabilities_are_named(engine, run):
+def test_logits_in_the_place_of_probabilities_are_named(cpu, run):
     with pytest.raises(ValueError, match="for logits, use binary_cross_entropy_with_logits"):
         run(F.binary_cross_entropy)(pn.asarray(SCORES), pn.asarray(PROBABILITIES)).item()
 

@@ -32,12 +32,14 @@ def _reinterpreted(d: Draw) -> Call:
 
 def _resized(d: Draw) -> Call:
     x = d.tensor((d.length(most=2), d.length(most=3), d.length(1, 9), d.length(1, 9)), FINITE if d.smooth else _PIXELS)
-    size, cubic = (d.length(1), d.length(1)), ["bicubic"] * d.dtype.is_float
-    options = d.some(mode=d.option("nearest", "bilinear", "NEAREST", *cubic))
-    if d.option(False, False, False, True):
-        volumes = d.tensor((*x.shape[:2], d.length(1, 3), *x.shape[2:]), FINITE if d.smooth else _PIXELS)
-        return Call(volumes, (d.length(1, 4), *size), mode=d.option("trilinear", "nearest"))
-    return Call(x, size, **options)
+    return Call(x, (d.length(1), d.length(1)), **d.some(mode=d.option("nearest", "bilinear", "NEAREST")))
+
+
+def _resized_smoothly(d: Draw) -> Call:
+    mode = d.option(*["bicubic"] * d.dtype.is_float, "trilinear")
+    lengths = [d.length(1, 5) for _ in range(2 if mode == "bicubic" else 3)]
+    x = d.tensor((d.length(most=2), d.length(most=2), *lengths), FINITE if d.smooth else _PIXELS)
+    return Call(x, tuple([d.length(1, 9) for _ in lengths]), mode)
 
 
 RECORDS = [
@@ -66,5 +68,13 @@ RECORDS = [
             ],
             TypeError: [Call(ones(1, 1, 2, 2, dtype=int8), (3, 3), mode="bicubic")],
         },
+    ),
+    Record(
+        "resize(x, mode='bicubic' or 'trilinear')",
+        images.resize,
+        _resized_smoothly,
+        STATISTIC,
+        dtypes=NUMBERS,
+        brief=True,
     ),
 ]

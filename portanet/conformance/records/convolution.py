@@ -132,7 +132,8 @@ def _in_each_rank(
             partial(arguments, count),
             tolerance,
             dtypes=dtypes,
-            costly=count != 2,
+            costly=count == 1,
+            brief=count == 3,
             raises={ValueError: refused(count)},
         )
         for count in (1, 2, 3)

@@ -81,12 +81,14 @@ RECORDS = [
     _loss(
         "smooth_l1_loss",
         lambda d: _estimates(d, beta=d.option(2.5, 0.0)),
+        brief=True,
         raises={ValueError: [*_MISFITS, Call(ones(), ones(), beta=-1)]},
     ),
-    _loss("kl_div", _distributions, raises={ValueError: _MISFITS}),
+    _loss("kl_div", _distributions, brief=True, raises={ValueError: _MISFITS}),
     _loss(
         "binary_cross_entropy",
         _predicted,
+        brief=True,
         raises={
             ValueError: [
                 *_MISFITS,

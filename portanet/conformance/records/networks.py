@@ -237,13 +237,21 @@ RECORDS: list[Described] = [
         },
     ),
     Record("nn.functional.interpolate(x, mode='linear')", networks.interpolate, _linear, _INTERPOLATION, dtypes=FLOATS),
-    Record("nn.functional.interpolate(x, mode='bicubic')", networks.interpolate, _cubic, _INTERPOLATION, dtypes=FLOATS),
+    Record(
+        "nn.functional.interpolate(x, mode='bicubic')",
+        networks.interpolate,
+        _cubic,
+        _INTERPOLATION,
+        dtypes=FLOATS,
+        brief=True,
+    ),
     Record(
         "nn.functional.grid_sample",
         images.grid_sample,
         _warping,
         _INTERPOLATION,
         dtypes=FLOATS,
+        brief=True,
         raises={
             ValueError: [
                 Call(ones(1, 2, 2), ones(1, 2, 1)),
@@ -262,6 +270,7 @@ RECORDS: list[Described] = [
         _transform,
         STATISTIC,
         dtypes=FLOATS,
+        brief=True,
         raises={
             ValueError: [
                 Call(ones(1, 2, 3), (2, 2)),
@@ -275,12 +284,14 @@ RECORDS: list[Described] = [
         "nn.functional.pixel_shuffle",
         images.pixel_shuffle,
         lambda d: _blocks(d, 2, 0, 0),
+        brief=True,
         raises={ValueError: [Call(ones(4, 4), 2), Call(ones(6, 2, 2), 2), Call(ones(4, 2, 2), 0)]},
     ),
     Record(
         "nn.functional.pixel_unshuffle",
         images.pixel_unshuffle,
         lambda d: _blocks(d, 0, 1, 1),
+        brief=True,
         raises={ValueError: [Call(ones(4, 4), 2), Call(ones(1, 2, 3), 2), Call(ones(4, 2, 2), 0)]},
     ),
     _dropout("dropout", _survivors, (2,)),

@@ -152,6 +152,7 @@ RECORDS = [
         _instances,
         NORM,
         dtypes=FLOATS,
+        brief=True,
         raises={
             ValueError: [
                 Call(ones(2, 3)),
@@ -168,6 +169,7 @@ RECORDS = [
         _vectors,
         NORM,
         dtypes=FLOATS,
+        brief=True,
         raises={ValueError: [Call(ones(3)), Call(ones(2, 3), eps=-1.0)]},
     ),
     Record(
@@ -176,6 +178,7 @@ RECORDS = [
         _pairs,
         STATISTIC,
         dtypes=FLOATS,
+        brief=True,
         raises={ValueError: [Call(ones(3), ones(3)), Call(ones(2, 3), ones(2, 4)), Call(ones(3), ones(3), 0, -1.0)]},
     ),
     Record(
