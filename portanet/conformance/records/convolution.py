@@ -12,6 +12,8 @@ from portanet.conformance.values import ANY, FINITE, MODERATE, Domain
 from portanet.dtypes import DType
 from portanet.reference import convolution
 
+_DISTINCT = Domain(-64, 64)  # so wide that a smooth volume has no ties, where a maximum has no derivative
+
 
 def _sizes(d: Draw, count: int, *options: int) -> list[int]:
     return [d.option(*options) for _ in range(count)]
@@ -66,7 +68,7 @@ def _pooled(count: int, d: Draw, domain: Domain, dilations: Sequence[int], **opt
 
 
 def _maxima(count: int, d: Draw) -> Call:
-    return _pooled(count, d, ANY, (1, 1, 2))
+    return _pooled(count, d, _DISTINCT if d.smooth and count == 3 else ANY, (1, 1, 2))
 
 
 def _means(count: int, d: Draw) -> Call:
