@@ -35,6 +35,13 @@ def _resized(d: Draw) -> Call:
     return Call(x, (d.length(1), d.length(1)), **d.some(mode=d.option("nearest", "bilinear", "NEAREST")))
 
 
+def _resized_smoothly(d: Draw) -> Call:
+    mode = d.option(*["bicubic"] * d.dtype.is_float, "trilinear")
+    lengths = [d.length(1, 5) for _ in range(2 if mode == "bicubic" else 3)]
+    x = d.tensor((d.length(most=2), d.length(most=2), *lengths), FINITE if d.smooth else _PIXELS)
+    return Call(x, tuple([d.length(1, 9) for _ in lengths]), mode)
+
+
 RECORDS = [
     Record("astype", _astype, _converted, raises={TypeError: [Call(ones(2), "complex64")]}),
     Record("stable", np.asarray, lambda d: Call(d.tensor()), floating=True, narrowest=float32),
@@ -52,6 +59,22 @@ RECORDS = [
         _resized,
         STATISTIC,
         dtypes=NUMBERS,
-        raises={ValueError: [Call(ones(2, 2), (3, 3)), Call(ones(1, 1, 2, 2), (3, 3), mode="cubic")]},
+        raises={
+            ValueError: [
+                Call(ones(2, 2), (3, 3)),
+                Call(ones(1, 1, 2, 2), (3, 3), mode="cubic"),
+                Call(ones(1, 1, 2, 2), (3, 3), mode="trilinear"),
+                Call(ones(1, 1, 2, 2, 2), (3, 3), mode="trilinear"),
+            ],
+            TypeError: [Call(ones(1, 1, 2, 2, dtype=int8), (3, 3), mode="bicubic")],
+        },
+    ),
+    Record(
+        "resize(x, mode='bicubic' or 'trilinear')",
+        images.resize,
+        _resized_smoothly,
+        STATISTIC,
+        dtypes=NUMBERS,
+        brief=True,
     ),
 ]
