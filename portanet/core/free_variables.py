@@ -37,6 +37,10 @@ class _Escaped(NamedTuple):
     attributes: set[str]
 
 
+class Pure:
+    """A callable that depends on nothing but its arguments, so that its code need not be searched."""
+
+
 class OutsideReads:
     def __init__(self) -> None:
         self.held: set[int] = set()
@@ -111,6 +115,8 @@ class OutsideReads:
     def _explore(self, value: Any, label: str) -> Iterable[Any]:
         if isinstance(value, Tensor):
             self.held.add(id(value))
+            return []
+        if isinstance(value, Pure):
             return []
         if isinstance(value, FunctionType | MethodType):
             return self._explore_function(value)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from portanet.core.dispatch import Op, needs_gradient
+from portanet.core.free_variables import Pure
 from portanet.core.placement import as_device
 from portanet.core.scope import scope
 from portanet.core.tensor import Tensor
@@ -18,7 +19,7 @@ from portanet.ops.gradients import materialized
 _NUMBERS = {float: float32, int: int64, bool: bool_}
 
 
-class fuse:  # noqa: N801 (it is used as a decorator)
+class fuse(Pure):  # noqa: N801 (it is used as a decorator)
     """`fn(*operands, **settings)` as one op: it is traced once for each set of shapes, and runs as fused kernels.
 
     Operands are tensors or numbers. A number reaches `fn` as a 0-d tensor, so a new value compiles nothing. Settings

@@ -5,19 +5,18 @@ AOTAutograd gives graphs of ATen ops for the forward and the backward pass. Each
 """
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 
 import portanet as pn
-from portanet_torch import deferral
 from portanet_torch.device import on_engine
-from portanet_torch.dtypes import TORCH_DTYPES
 from portanet_torch.memory import Memory, tracing
-from portanet_torch.strides import Layout, covers, dense_strides, order_of
+from portanet_torch.strides import Layout, covers, dense_strides, order_of, repeats
 from portanet_torch.tensors import DEVICE, layout_of, memory_of, read, storage_for, view_of, wrap
 
 aten = torch.ops.aten
@@ -25,89 +24,112 @@ aten = torch.ops.aten
 
 def backend(graph: GraphModule, examples: Sequence[Any], **settings: Any) -> Any:
     if settings:
-        raise ValueError(f"the portanet backend takes no {', '.join(settings)}; leave that out of torch.compile")
+        raise ValueError(f"the portanet backend takes no {' or '.join(settings)}; leave that out of torch.compile")
     return aot_autograd(fw_compiler=_CompiledGraph, bw_compiler=_CompiledGraph)(graph, examples)
 
 
-class _Input(NamedTuple):
-    """How a tensor's value becomes a PyTorch tensor again. It has no size in it, so that `jit` sees only sizes change."""
-
+class _Tensor(NamedTuple):
     order: tuple[int, ...]
+    """Of its axes in its storage."""
 
 
-class _Size(NamedTuple):
-    """A number that is the length of an input's axis."""
-
-    input: int
-    axis: int
+class _Count(NamedTuple):
+    """A number, given as the length of a tensor that has no buffer. `jit` shares kernels only if just sizes change."""
 
 
-class _Output(NamedTuple):
+class _View(NamedTuple):
     storage: int
     layout: Layout
     dtype: torch.dtype
+
+
+class _Sealed:
+    """What `jit` passes along without looking through it at each call."""
+
+    def __init__(self, content: Any) -> None:
+        self.content = content
+
+
+_sealed = lru_cache(maxsize=256)(_Sealed)
 
 
 class _CompiledGraph:
     _boxed_call = True  # its arguments come in a list, which it clears so that they can be freed
 
     def __init__(self, graph: GraphModule, examples: Sequence[Any]) -> None:
-        for node in graph.graph.nodes:  # PyTorch guessed this device's strides, so a view may have to be a copy
+        for node in graph.graph.nodes:  # the trace's strides are not always those that PyTorch assumed
             if node.target in (aten.view.default, aten._unsafe_view.default):
                 node.target = aten.reshape.default
         graph.recompile()
-        placeholders = graph.graph.find_nodes(op="placeholder")
-        self._graph, self._sizes = graph, _sizes_among([each.meta.get("val") for each in placeholders])
+        self._graph, self._is_fusable = graph, True
         self._reads_storage = any("as_strided" in str(node.target) for node in graph.graph.nodes)
-        self._is_fusable = True
-        # A method of an object that jit cannot look into: nothing but the arguments decides what the graph does.
-        self._compiled = pn.jit(_Opaque(self._trace))
+        described: list[_Sealed] = []
+        fused = pn.fuse(lambda *values, forms: self._trace(values, forms.content, described))
+        is_dynamic = any(isinstance(each, torch.SymInt) for each in examples)
+        self._compiled = pn.jit(
+            lambda values, forms: (fused(*values, forms=forms), described.pop()), specialize=False if is_dynamic else None
+        )
 
     def __call__(self, args: list[Any]) -> Any:
         given = args.copy()
         args.clear()
         tensors = [each for each in given if isinstance(each, torch.Tensor)]
-        if self._is_fusable and all(each.device == DEVICE for each in tensors) and self._fits(tensors):
+        if self._is_fusable and any(each.device == DEVICE for each in tensors):
             try:
-                return self._run(given, tensors)
+                self._check(tensors)
+                return self._run(given)
             except pn.errors.TraceError as error:
                 self._is_fusable, reason = False, str(error).partition(";")[0]
-        elif self._is_fusable and any(each.device == DEVICE for each in tensors):
-            reason = "it takes a tensor that is on the CPU, or reads beyond a view"
-        else:
-            return self._graph(*given)
-        warnings.warn(f"a compiled graph runs op by op: {reason}", pn.PortanetWarning, stacklevel=2)
+                warnings.warn(f"a compiled graph will run op by op: {reason}", pn.PortanetWarning, stacklevel=2)
         return self._graph(*given)
 
-    def _fits(self, tensors: Sequence[torch.Tensor]) -> bool:
-        """A trace sees each input's elements, but not the rest of its storage."""
-        return not self._reads_storage or all(covers(layout_of(x), memory_of(x).nbytes // x.itemsize) for x in tensors)
+    def _check(self, tensors: Sequence[torch.Tensor]) -> None:
+        for x in tensors:
+            if x.device != DEVICE:
+                raise pn.errors.TraceError(f"it takes a tensor that is on {x.device}")
+            if self._reads_storage and not covers(layout_of(x), memory_of(x).nbytes // x.itemsize):
+                raise pn.errors.TraceError("it calls as_strided, and takes only a part of a storage")
 
-    def _run(self, given: list[Any], tensors: Sequence[torch.Tensor]) -> list[Any]:
-        forms = [
-            _Input(_order(each.shape, each.stride())) if isinstance(each, torch.Tensor) else self._sizes.get(at, each)
-            for at, each in enumerate(given)
-        ]
-        deferral.flush()
+    def _run(self, given: list[Any]) -> list[Any]:
+        values, forms = [], list[Any]()
         with on_engine():
-            values, (kinds, outputs) = self._compiled(list(map(read, tensors)), _Constant(tuple(forms)))
-        storages = [storage_for(Memory(*kind, value and value.copy())) if False else storage_for(Memory(*kind, None if value is None else value.copy())) for kind, value in zip(kinds, values, strict=True)]
-        return [view_of(storages[x.storage], x.layout, x.dtype) if type(x) is _Output else x for x in outputs]
+            for each in given:
+                if isinstance(each, torch.Tensor):
+                    values.append(read(each).copy())  # or `jit` would note which of them are one tensor
+                    forms.append(_Tensor(tuple(range(each.ndim)) if repeats(layout_of(each)) else order_of(each.stride())))
+                elif type(each) is int and each >= 0:
+                    values.append(pn.broadcast_to(_nothing(), (each,)))
+                    forms.append(_Count())
+                else:
+                    forms.append(each)
+            made, described = self._compiled(values, _sealed(tuple(forms)))
+        kinds, outputs = described.content
+        storages = [storage_for(Memory(*kind, value.copy())) for kind, value in zip(kinds, made, strict=True)]
+        return [view_of(storages[x.storage], x.layout, x.dtype) if type(x) is _View else x for x in outputs]
 
-    def _trace(self, values: list[pn.Tensor], forms: "_Constant") -> Any:
-        remaining = iter(values)
+    def _trace(self, values: Sequence[pn.Tensor], forms: Sequence[Any], described: list[_Sealed]) -> list[pn.Tensor]:
+        """The values of the results' storages. What `described` gains makes the results out of them."""
+        remaining, memories = iter(values), dict[Memory, int]()
+
+        def argument(form: Any) -> Any:
+            if type(form) is _Tensor:
+                value = next(remaining)
+                return wrap(value, (value.shape, dense_strides(value.shape, form.order), 0))
+            return len(next(remaining)) if type(form) is _Count else form
+
+        def output(x: Any) -> Any:
+            if not isinstance(x, torch.Tensor):
+                return x
+            if x.device != DEVICE:
+                raise pn.errors.TraceError(f"it returns a tensor that is on {x.device}")
+            return _View(memories.setdefault(memory_of(x), len(memories)), layout_of(x), x.dtype)
+
         with tracing():
-            args = [_wrapped(next(remaining), each.order) if type(each) is _Input else each for each in forms.value]
-            args = [args[each.input].shape[each.axis] if type(each) is _Size else each for each in args]
-            made = self._graph(*args)
-        memories: dict[Memory, int] = {}
-        if any(isinstance(x, torch.Tensor) and x.is_cpu for x in made):
-            raise pn.errors.TraceError("it returns a tensor that is on the CPU")
-        outputs = [
-            _Output(memories.setdefault(memory_of(x), len(memories)), layout_of(x), x.dtype)
-            if isinstance(x, torch.Tensor)
-            else x
-            for x in made
-        ]
-        kinds = [(each.nbytes, each.dtype, each.layout) for each in memories]
-        return [each.value for each in memories], _Constant((kinds, outputs))
+            outputs = list(map(output, self._graph(*map(argument, forms))))
+            described.append(_Sealed(([(each.nbytes, each.dtype, each.layout) for each in memories], outputs)))
+            return [each.read(each.layout, each.dtype) for each in memories]
+
+
+@lru_cache(maxsize=1)
+def _nothing() -> pn.Tensor:
+    return pn.asarray(False)

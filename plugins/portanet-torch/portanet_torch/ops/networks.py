@@ -188,20 +188,6 @@ def _grid_sample_backward(grad: Tensor, x: Tensor, grid: Tensor, *settings: Any)
     return _pulled_back(lambda x, grid: _grid_sample(x, grid, *settings[:-1]), grad, x, grid)
 
 
-# Losses that PyTorch decomposes only forward
-
-
-@lowering("multi_margin_loss_backward")
-def _multi_margin_backward(grad: Tensor, x: Tensor, *args: Any) -> Any:
-    others = [wrap(each) if isinstance(each, Tensor) else each for each in args]
-    return _pulled_back(lambda x: read(aten.multi_margin_loss(wrap(x.copy()), *others)), grad, x)[0]
-
-
-@lowering("multilabel_margin_loss_backward")
-def _multilabel_margin_backward(grad: Tensor, x: Tensor, target: Tensor, reduction: int, _: Tensor) -> Any:
-    return _pulled_back(lambda x: read(aten.multilabel_margin_loss(wrap(x.copy()), wrap(target), reduction)), grad, x)[0]
-
-
 # Recurrent cells. The workspace that PyTorch keeps for the backward pass holds the gates.
 
 
