@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import metadata
+from importlib.util import find_spec
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -194,6 +195,36 @@ class CompiledTorch(Torch):
         return compiled
 
 
+class TorchOnPortanet(Torch):
+    """PyTorch, with the device that the portanet-torch plugin gives it."""
+
+    follows: ClassVar[Follows] = "any device"
+
+    def __init__(self, place: Place | None) -> None:
+        self._portanet = Portanet(place)
+        if not find_spec("portanet_torch"):
+            raise UnavailableError("it is not installed (`pip install plugins/portanet-torch`)")
+        importlib.import_module("portanet_torch")
+        super().__init__(None)
+        self.device, self.runs_on = "portanet", self._portanet.runs_on
+
+    def put(self, array: NDArray[Any]) -> Any:
+        return self.module.from_numpy(array).to(self.device)
+
+    def wait(self) -> None:
+        self.module.portanet.synchronize()
+
+    def gpu_peak(self) -> int:
+        return self._portanet.gpu_peak()
+
+    def release(self) -> None:
+        self.module.portanet.empty_cache()
+
+    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        compiled: Callable[..., Any] = self.module.compile(function, backend="portanet")
+        return compiled
+
+
 class Jax(Framework):
     package = "jax"
     follows: ClassVar[Follows] = "a gpu"
@@ -298,6 +329,7 @@ FRAMEWORKS: dict[str, type[Framework]] = {
     "portanet": Portanet,
     "portanet's cpu engine": PortanetOnHost,
     "mpi4py": PortanetOnRanks,
+    "portanet-torch": TorchOnPortanet,
     **RIVALS,
 }
 

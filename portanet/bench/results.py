@@ -30,8 +30,9 @@ class Measurement:
 
     @property
     def is_ours(self) -> bool:
-        """Whether a problem in this case is a failure of portanet's. A missing MPI does not count."""
-        return self.case.framework == "portanet" or (self.case.framework == "mpi4py" and bool(self.about))
+        """Whether a problem in this case is a failure of portanet's. A missing MPI or plugin does not count."""
+        name = self.case.framework
+        return name == "portanet" or (name in ("mpi4py", "portanet-torch") and bool(self.about))
 
     @property
     def median(self) -> float:

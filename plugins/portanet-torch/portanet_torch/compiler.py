@@ -54,14 +54,13 @@ _sealed = lru_cache(maxsize=256)(_Sealed)
 
 
 class _CompiledGraph:
-    _boxed_call = True  # its arguments come in a list, which it clears so that they can be freed
-
     def __init__(self, graph: GraphModule, examples: Sequence[Any]) -> None:
         for node in graph.graph.nodes:  # the trace's strides are not always those that PyTorch assumed
             if node.target in (aten.view.default, aten._unsafe_view.default):
                 node.target = aten.reshape.default
         graph.recompile()
         self._graph, self._is_fusable = graph, True
+        self._boxed_call = True  # its arguments come in a list, which it clears so that they can be freed
         self._reads_storage = any("as_strided" in str(node.target) for node in graph.graph.nodes)
         described: list[_Sealed] = []
         fused = pn.fuse(lambda *values, forms: self._trace(values, forms.content, described))

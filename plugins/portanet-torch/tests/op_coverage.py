@@ -1,8 +1,12 @@
-"""Runs the entries of PyTorch's `op_db` on the device, beside the CPU. As a script, it prints the coverage page."""
+"""Runs the entries of PyTorch's `op_db` on the device, beside the CPU. As a script, it writes the coverage page."""
 
+import re
 import sys
+import textwrap
 import warnings
+from collections import Counter
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -17,7 +21,25 @@ ENTRIES = {
     for entry in op_db
     if torch.float32 in entry.supported_dtypes("cpu") and entry.name.partition(".")[0] not in LEFT_OUT
 }
-TOLERANCE = 1e-4  # of each value, plus that much of the tensor's largest, since sums are taken in another order
+TOLERANCE = 1e-4
+PAGE = Path(__file__).parents[3] / "docs" / "pytorch-ops.md"
+INTRODUCTION = """\
+# PyTorch's ops on the device
+
+<!-- plugins/portanet-torch/tests/op_coverage.py writes this page -->
+
+PyTorch's own op tests, its `op_db`, have {count} `float32` entries outside `linalg`, `special`, `fft`, `masked`, `signal`
+and `sparse`. Every sample of each is run on [the device](pytorch-device.md), with the `cpu` engine and no fallback, and
+its values and gradients are compared with the CPU's. A value may differ by 10⁻⁴ of itself, plus 10⁻⁵ of its tensor's
+largest or of 1, plus twice the CPU's own greatest error against `float64`.
+
+| outcome | entries | share |
+|---|---|---|"""
+SECTIONS = {
+    "same": ("The CPU's results", "On every sample."),
+    "random": ("Other random numbers", "The device has its own generator. Samples that draw nothing give the CPU's results."),
+    "raises": ("An error", "On at least one sample. The others give the CPU's results."),
+}
 
 
 class Outcome(NamedTuple):
@@ -137,10 +159,25 @@ def _assert_same(ours, theirs, has_no_values, in_float64):
         torch.testing.assert_close(ours, theirs)
 
 
+def page(outcomes):
+    sections = []
+    for kind, (heading, meaning) in SECTIONS.items():
+        names = sorted((name for name, each in outcomes.items() if each.kind == kind), key=str.lower)
+        listed = textwrap.fill(", ".join(f"`{name}`" for name in names), 120, break_long_words=False)
+        sections.append(f"## {heading}\n\n{meaning}\n\n{listed}\n")
+    counts = Counter(each.kind for each in outcomes.values())
+    rows = [f"| {SECTIONS[kind][0]} | {counts[kind]} | {counts[kind] / len(outcomes):.1%} |" for kind in SECTIONS]
+    return "\n".join([INTRODUCTION.format(count=len(outcomes)), *rows, "", *sections])
+
+
+def listed_outcomes(text):
+    """The reverse of `page`."""
+    lists = [section.split("\n\n")[2] for section in text.split("\n## ")[1:]]
+    return {name: kind for kind, each in zip(SECTIONS, lists, strict=True) for name in re.findall("`(.+?)`", each)}
+
+
 if __name__ == "__main__":
-    import time
-    for name in sys.argv[1:] or ENTRIES:
-        t = time.time()
-        try: o = run(name)
-        except Exception as e: o = Outcome("harness", repr(e))
-        print(name, o.kind, round(time.time() - t, 1), o.detail[:600 if len(sys.argv) > 1 else 230].replace("\n", " "), flush=True)
+    outcomes = {name: run(name) for name in ENTRIES}
+    if wrong := {name: each.detail for name, each in outcomes.items() if each.kind == "wrong"}:
+        sys.exit(f"wrong: {wrong}")
+    PAGE.write_text(page(outcomes), encoding="utf-8")
