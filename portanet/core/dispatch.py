@@ -8,6 +8,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial, update_wrapper
+from operator import attrgetter, methodcaller
 from typing import Any, NamedTuple, Self, cast
 
 from portanet.compiler.nodes import Node, arranged, copy
@@ -23,6 +24,8 @@ from portanet.layout import Layout
 from portanet.lru import LruCache
 
 _programs: LruCache[Hashable, Program] = LruCache(4096)
+_value_of: Callable[[Tensor], Value] = attrgetter("_value")
+_signature_of = methodcaller("signature")
 
 
 class Like(NamedTuple):
@@ -133,8 +136,8 @@ class Op:
         return self._launch(operands, params, overwrite)
 
     def _launch(self, operands: Sequence[Tensor], params: dict[str, Hashable], overwrite: int) -> list[Tensor]:
-        values = [operand._value for operand in operands]
-        key = (self, overwrite, *params.items(), *[value.signature() for value in values])
+        values = list(map(_value_of, operands))
+        key = (self, overwrite, *params.items(), *map(_signature_of, values))
         program = _programs.get(key) or _programs.put(key, self._compile(values, params, overwrite))
         stored = [value for value in values if isinstance(value, Stored)]
         numbers = [value.number for value in values if type(value) is Literal]

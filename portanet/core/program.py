@@ -45,19 +45,14 @@ class Program:
         inputs: Sequence[Stored],
         scalars: Sequence[np.generic],
         before_overwriting: Callable[[], None] | None = None,
+        *,
+        shifts: Sequence[tuple[int, int]] = (),
+        count: int | None = None,
     ) -> list[Stored]:
-        """The outputs. The caller must replace each overwritten input by its output. Other holders see no change."""
-        return self._run(inputs, scalars, before_overwriting, (), self._outputs)
+        """The outputs. The caller must replace each overwritten input by its output. Other holders see no change.
 
-    def _run(
-        self,
-        inputs: Sequence[Stored],
-        scalars: Sequence[np.generic],
-        before_overwriting: Callable[[], None] | None,
-        shifts: Sequence[tuple[int, int]],
-        outputs: Sequence[tuple[int, DType, Layout, bool]],
-    ) -> list[Stored]:
-        """Each of `shifts` moves the input at a position along its storage, which costs less than a view."""
+        For a loop, each of `shifts` moves the input at a position along its storage, and only `count` outputs are made.
+        """
         plan, device = self.plan, self.device
         if plan.overwritten:
             inputs = list(inputs)
@@ -101,7 +96,7 @@ class Program:
 
         return [
             inputs[buffer] if is_update else Stored(storages[buffer], dtype, _shifted(layout, offsets[buffer]), device)
-            for buffer, dtype, layout, is_update in outputs
+            for buffer, dtype, layout, is_update in self._outputs[:count]
         ]
 
     def _time_each(self, stage: Stage, buffers: list[Any], offsets: list[int], scalars: Sequence[np.generic]) -> None:
@@ -140,7 +135,7 @@ class Program:
         offsets: list[int],
     ) -> None:
         """Each step runs the body's program on other slices. Nothing waits for the device."""
-        device, body = self.device, self._bodies[loop]
+        device, run = self.device, self._bodies[loop].run
         given, results = regions[: len(loop.inputs)], regions[len(loop.inputs) :]
         stacked = loop.outputs[loop.carries :]
         # These stay alive as holders, so the first step overwrites none of them.
@@ -152,9 +147,10 @@ class Program:
             *enumerate(loop.strides, loop.carries),
             *enumerate([node.layout.size for node in stacked], len(loop.inputs)),
         ]
-        inputs, carried = [value.view(value.layout) for value in first], body._outputs[: loop.carries]
+        inputs = [value.view(value.layout) for value in first]
         for step in loop.steps:
-            inputs[: loop.carries] = body._run(inputs, (), None, [(at, step * by) for at, by in moving], carried)
+            shifts = [(at, step * stride) for at, stride in moving]
+            inputs[: loop.carries] = run(inputs, (), shifts=shifts, count=loop.carries)
         for last, (buffer, _) in zip(inputs, results[: loop.carries], strict=False):
             if last.layout.size:
                 own = dense_copy(last, last.layout.order) if last.storage.holders > 1 or last.layout.offset else last
