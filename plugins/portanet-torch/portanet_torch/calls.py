@@ -256,7 +256,8 @@ class _Call:
         if working is not None:
             for at, argument in enumerate(self._op._schema.arguments):
                 if isinstance(args[at], pn.Tensor) and argument.name not in ("condition", "mask"):
-                    args[at] = pn.astype(args[at], working)
+                    # Work on a number alone would take a kernel of its own.
+                    args[at] = pn.broadcast_to(pn.astype(args[at], working), self._due[0].result.shape)
         if "result" in inspect.signature(function).parameters:
             return function(*args, result=self._due[0].result)
         return function(*args)

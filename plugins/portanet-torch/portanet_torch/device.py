@@ -12,6 +12,7 @@ import portanet as pn
 from portanet_torch import deferral
 
 generator = pn.Generator(secrets.randbits(63))
+_initialized = True  # or `checkpoint` would not save the generator's state
 
 
 @cache

@@ -23,6 +23,19 @@ def register() -> None:
             return on_other_devices(cls, *args).to(device=device)
         return storage_for(Memory.unwritten(row_major(args or (0,)), pn.uint8))
 
-    torch.UntypedStorage.__new__ = staticmethod(new_storage)  # type: ignore[assignment, method-assign]
+    storage_class: Any = torch.UntypedStorage
+    storage_class.__new__ = staticmethod(new_storage)
+    storage_class._write_file, storage_class._set_from_file = _write_file, _set_from_file
     # Scripts ask for pinned memory whatever the device. portanet stages its uploads by itself, so any memory will do.
     _aten.impl("_pin_memory", lambda x, device=None: x.clone(), "CPU")
+
+
+def _write_file(storage: Any, *args: Any) -> Any:
+    """`pickle` uses these two. PyTorch's own would go by the storage's address."""
+    return torch._C.StorageBase._write_file(storage.cpu() if storage.device.type == NAME else storage, *args)
+
+
+def _set_from_file(storage: Any, *args: Any) -> Any:
+    if storage.device.type != NAME:
+        return torch._C.StorageBase._set_from_file(storage, *args)
+    return storage.copy_(_set_from_file(torch.UntypedStorage(storage.nbytes()), *args))

@@ -63,8 +63,7 @@ def memory_of(x: torch.Tensor) -> Memory:
     except AttributeError:
         if x.device != DEVICE:
             raise mixed_devices(x) from None
-        storage: Any = x.untyped_storage()  # PyTorch made this one itself
-        memory = storage.memory = Memory.unwritten(row_major((storage.nbytes(),)), pn.uint8)
+        raise RuntimeError("this tensor was made from an address, which means nothing on the portanet device") from None
     return memory
 
 

@@ -121,8 +121,8 @@ def test_seeding_repeats_draws_and_their_distributions_are_right():
     torch.manual_seed(0)
     assert all(map(torch.equal, first, draws()))
     assert not any(map(torch.equal, first, second))
-    means = [0.5, 0, 4.5, 0.25, 0.5, 2, 1.032, 1, 0.75, 0.798]
-    deviations = [0.289, 1, 2.872, 0.433, 0.5, 1.414, 0.262, 0.5, 0.433, 0.603]
+    means = [0.5, 0.0, 4.5, 0.25, 0.5, 2.0, 1.032, 1.0, 0.75, 0.798]
+    deviations = [0.289, 1.0, 2.872, 0.433, 0.5, 1.414, 0.262, 0.5, 0.433, 0.603]
     assert_close([each.mean().item() for each in first], means, rtol=0.02, atol=0.02)
     assert_close([each.std().item() for each in first], deviations, rtol=0.04, atol=0)
     assert sorted(torch.randperm(50, device=DEVICE).tolist()) == list(range(50))

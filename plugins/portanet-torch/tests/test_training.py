@@ -177,7 +177,7 @@ def test_a_compiled_function_is_fused_and_draws_anew():
     first = function(x)
     with pn.profile() as profile:
         second = function(x)
-    assert len(profile.kernels) == 1
+    assert len(profile.kernels) == 2  # the other prepares the random key
     assert not torch.equal(first, second)
 
 
