@@ -13,7 +13,7 @@ from portanet.core.scope import scope
 from portanet.core.tensor import Tensor
 from portanet.core.transfer import literal
 from portanet.dtypes import as_dtype, bool_, float32, int64
-from portanet.errors import DTypeError, GradientError
+from portanet.errors import DTypeError, GradientError, ShapeError
 from portanet.ops.gradients import materialized
 
 _NUMBERS = {float: float32, int: int64, bool: bool_}
@@ -32,10 +32,11 @@ class fuse(Pure):  # noqa: N801 (it is used as a decorator)
             raise DTypeError(f"fuse: expected a function, not {type(fn).__name__}")
         update_wrapper(self, fn, updated=())
         self._fn, self._returns_one = fn, True
-        self._op = Op(self._body, getattr(fn, "__name__", type(fn).__name__))
+        name = getattr(fn, "__name__", type(fn).__name__)
+        self._op, self._updating_op = Op(self._body, name), Op(self._updating_body, name)
 
     def __call__(self, *operands: Tensor | float | np.generic, **settings: Hashable) -> Any:
-        given = _as_tensors(operands)
+        given = _as_tensors(operands, settings)
         if needs_gradient(given):
             made = list(map(materialized, self._body(*given, **settings)))
         else:
@@ -46,10 +47,10 @@ class fuse(Pure):  # noqa: N801 (it is used as a decorator)
         self, targets: Sequence[Tensor], *operands: Tensor | float | np.generic, **settings: Hashable
     ) -> tuple[Tensor, ...]:
         """Call `fn(*targets, *operands)`, write its first results into the targets in place, and return any others."""
-        given = _as_tensors((*targets, *operands))
+        given = _as_tensors((*targets, *operands), settings)
         if needs_gradient(given):
             raise GradientError(f"{self._op.name}: an update cannot be differentiated; make it inside pn.no_grad()")
-        return tuple(self._op.update(targets, *given[len(targets) :], **settings))
+        return tuple(self._updating_op.update(targets, *given[len(targets) :], _targets=len(targets), **settings))
 
     def _body(self, *operands: Tensor, **settings: Hashable) -> list[Tensor]:
         made = self._fn(*[each._alias() for each in operands], **settings)
@@ -59,8 +60,18 @@ class fuse(Pure):  # noqa: N801 (it is used as a decorator)
             raise DTypeError(f"{self._op.name}: a fused function returns a tensor or a sequence of them")
         return list(results)
 
+    def _updating_body(self, *operands: Tensor, _targets: int, **settings: Hashable) -> list[Tensor]:
+        results = self._body(*operands, **settings)
+        new, old = ([(x.shape, x.dtype) for x in each[:_targets]] for each in (results, operands))
+        if new != old:
+            raise ShapeError(f"{self._op.name}: an update keeps its targets' shapes and dtypes, {old}, not {new}")
+        return results
 
-def _as_tensors(operands: Sequence[Any]) -> list[Tensor]:
+
+def _as_tensors(operands: Sequence[Any], settings: dict[str, Any]) -> list[Tensor]:
+    for name, setting in settings.items():
+        if not isinstance(setting, Hashable) or isinstance(setting, Tensor):
+            raise DTypeError(f"fuse: the setting {name} must be hashable, and a tensor must be passed by position")
     given, device = list(operands), None
     for at, operand in enumerate(operands):
         if isinstance(operand, Tensor):

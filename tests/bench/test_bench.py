@@ -263,7 +263,13 @@ def test_the_json_has_the_machine_the_figures_and_a_profile(capsys):
 @pytest.mark.long
 def test_every_row_runs_and_agrees_with_pytorch_and_numpy(capsys, torch):
     fresh = {"startup", "footprint", "scaling"}  # dozens of processes, so one row of each kind will do
-    names = [*(groups.GROUPS.keys() - fresh - {"ranks"}), "gpt-first", "cnn-footprint", "mlp-scaling", "mlp-compiling"]
+    names = [
+        *(groups.GROUPS.keys() - fresh - {"ranks", "pytorch"}),
+        "gpt-first",
+        "cnn-footprint",
+        "mlp-scaling",
+        "mlp-compiling",
+    ]
     assert main(["bench", *names, "--rival", "torch", "--rival", "numpy", "--json", *TINY]) == 0
     cases = [case for row in json.loads(capsys.readouterr().out)["rows"] for case in row["cases"]]
     assert [case for case in cases if case["problem"] or case["median"] is None] == []

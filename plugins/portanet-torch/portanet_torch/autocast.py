@@ -18,8 +18,8 @@ _IN_FLOAT32 = """
     acos asin binary_cross_entropy_with_logits cdist cosh cosine_embedding_loss cosine_similarity cross_entropy_loss
     cumprod cumsum dist erfinv exp expm1 group_norm hinge_embedding_loss huber_loss kl_div l1_loss layer_norm
     linalg_vector_norm log log10 log1p log2 log_softmax logsumexp margin_ranking_loss mse_loss multi_margin_loss
-    multilabel_margin_loss nll_loss nll_loss2d norm pdist poisson_nll_loss pow prod reciprocal renorm rms_norm rsqrt sinh
-    smooth_l1_loss soft_margin_loss softmax softplus sum tan triplet_margin_loss
+    multilabel_margin_loss nll_loss nll_loss2d norm pdist poisson_nll_loss pow prod reciprocal renorm rms_norm rsqrt
+    sinh smooth_l1_loss soft_margin_loss softmax softplus sum tan triplet_margin_loss
 """
 _IN_THE_WIDEST = "addcdiv addcmul atan2 bilinear cross dot grid_sampler index_put scatter_add tensordot vdot"
 

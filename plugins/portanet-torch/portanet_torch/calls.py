@@ -6,9 +6,9 @@ results look like. The rule then becomes one fused portanet op, which later call
 
 import inspect
 import threading
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,8 +19,9 @@ from portanet_torch.deferral import Place
 from portanet_torch.device import on_engine
 from portanet_torch.dtypes import portanet_dtype
 from portanet_torch.fallback import missing
-from portanet_torch.memory import Memory, mode, tracing
-from portanet_torch.strides import Layout, covers, extent
+from portanet_torch.memory import mode, tracing
+from portanet_torch.results import Expected
+from portanet_torch.signatures import NUMBERS, describe, filled, number_arguments
 from portanet_torch.table import AtenOp, Rule, bound
 from portanet_torch.tensors import (
     DEVICE,
@@ -29,52 +30,26 @@ from portanet_torch.tensors import (
     mixed_devices,
     read,
     require_distinct_elements,
-    storage_for,
-    view_of,
     wrap,
 )
 
 _MOST_CALLS = 4096
-_NUMBERS = (float, int, bool)
 _META = torch.device("meta")
 
 
-class Result(NamedTuple):
-    """What PyTorch expects a result to be."""
-
-    shape: tuple[int, ...]
-    dtype: pn.DType
-
-
-class _Operand(NamedTuple):
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: torch.dtype
-    is_on_host: bool
-
-
-class _Number(NamedTuple):
-    kind: type
-
-
-class _Constant(NamedTuple):
-    kind: type  # since 1 equals 1.0 and True
-    value: Any
-
-
 _calls: dict[Hashable, "_Call"] = {}
-_decomposing = threading.local()
+_decomposing: set[tuple["_Call", int]] = set()  # each with its thread
 
 
 def kernel(op: AtenOp, rule: Rule, *, in_place: bool = False) -> Callable[..., Any]:
     """With `in_place`, the result is written into the first argument."""
-    numbers = _number_arguments(op, rule)
+    numbers = number_arguments(op, rule)
 
     def run(*args: Any, **kwargs: Any) -> Any:
         given: list[Any] = []
-        signature = _describe(enumerate(args), numbers, given)
+        signature = describe(enumerate(args), numbers, given)
         if kwargs:
-            signature += _describe(kwargs.items(), numbers, given)
+            signature += describe(kwargs.items(), numbers, given)
         key = run, signature, *kwargs
         if (call := _calls.get(key)) is None:
             call = _Call(op, rule, signature, tuple(kwargs), given, in_place)
@@ -94,48 +69,17 @@ def kernel(op: AtenOp, rule: Rule, *, in_place: bool = False) -> Callable[..., A
     return run
 
 
-def _number_arguments(op: AtenOp, rule: Rule) -> set[int | str]:
-    """The positions and names of the arguments whose numbers reach the kernel at run time, as a learning rate must."""
-    if rule.kind not in ("pointwise", "predicate"):
-        return set()
-    chosen = [
-        (at, each.name)
-        for at, each in enumerate(op._schema.arguments)
-        if str(each.type) in ("Tensor", "number", "Optional[number]") and each.name not in rule.constants
-    ]
-    return {key for pair in chosen for key in pair}
-
-
-def _describe(args: Iterable[tuple[Any, Any]], numbers: Collection[Any], given: list[Any]) -> tuple[Any, ...]:
-    """The arguments' signature. The tensors and numbers that it leaves open are added to `given`."""
-    signature: list[Any] = []
-    for place, arg in args:
-        kind = type(arg)
-        if isinstance(arg, torch.Tensor):
-            given.append(arg)
-            signature.append(_Operand(arg.shape, arg.stride(), arg.dtype, arg.is_cpu))
-        elif kind is list or kind is tuple:
-            signature.append(_describe(enumerate(arg), (), given))
-        elif place in numbers and kind in _NUMBERS:
-            given.append(arg)
-            signature.append(_Number(kind))
-        else:
-            signature.append(_Constant(kind, arg))
-    return tuple(signature)
-
-
-def _filled(signature: Any, given: Iterator[Any], convert: Callable[[Any], Any]) -> Any:
-    """The reverse of `_describe`."""
-    if type(signature) is tuple:
-        return [_filled(each, given, convert) for each in signature]
-    return convert(signature.value) if type(signature) is _Constant else next(given)
-
-
 class _Call:
     """An op, for one signature."""
 
     def __init__(
-        self, op: AtenOp, rule: Rule, signature: tuple[Any, ...], names: tuple[str, ...], given: list[Any], in_place: bool
+        self,
+        op: AtenOp,
+        rule: Rule,
+        signature: tuple[Any, ...],
+        names: tuple[str, ...],
+        given: list[Any],
+        in_place: bool,
     ) -> None:
         self._op, self._rule, self._signature, self._names = op, rule, signature, names
         self._metas = [_as_meta(each) for each in given]
@@ -148,14 +92,16 @@ class _Call:
                 raise
             self._form: Any = None
             return
-        if in_place:
-            made = _check_target(op, given[0], made)
-        self._form = type(made) if isinstance(made, list | tuple) else torch.Tensor
-        self._results = [None if each is None else _Expected(each) for each in ([made] if self._form is torch.Tensor else made)]
-        self._due = [each for each in self._results if each is not None]
         self._working = _working_dtype(rule, bound(op, args, kwargs), made)
+        if in_place:
+            _check_target(op, given[0], made)
+            made = self._metas[0]
+        self._form = type(made) if isinstance(made, list | tuple) else torch.Tensor
+        self._results = [None if each is None else Expected(each) for each in self._listed(made)]
+        self._due = [each for each in self._results if each is not None]
         self._converters = [self._converter(each) for each in given]
-        self._dtypes = [portanet_dtype(each.dtype) if convert is None else None for each, convert in zip(given, self._converters, strict=True)]
+        self._dtypes: list[Any] = [torch.is_tensor(each) and portanet_dtype(each.dtype) for each in given]
+        self._has_tensors = None in self._converters
 
         def body(*operands: pn.Tensor) -> list[pn.Tensor]:
             with tracing(), on_engine():
@@ -172,12 +118,11 @@ class _Call:
             self._defer(given, tensors)
         else:
             assert self.fused is not None
-            operands = self._operands(given)
-            if None in self._dtypes and not any(self._dtypes) or not operands:
-                with on_engine():
-                    values = self.fused(*operands or [False])
+            if self._has_tensors:
+                values = self.fused(*self._operands(given))
             else:
-                values = self.fused(*operands)
+                with on_engine():
+                    values = self.fused(*self._operands(given) or [False])  # an op needs an operand
             tensors = [each.tensor(value) for each, value in zip(self._due, values, strict=True)]
         return self._formed(tensors)
 
@@ -209,6 +154,9 @@ class _Call:
         operands = [convert(x) if convert else _place(x) for x, convert in zip(given, self._converters, strict=True)]
         deferral.defer(self.fused, operands, list(map(_place, results)))
 
+    def _listed(self, made: Any) -> Any:
+        return [made] if self._form is torch.Tensor else made
+
     def _formed(self, tensors: list[torch.Tensor]) -> Any:
         if self._form is torch.Tensor:
             return tensors[0]
@@ -232,9 +180,9 @@ class _Call:
     # Tracing
 
     def _arguments(self, given: Iterable[Any], convert: Callable[[Any], Any]) -> tuple[list[Any], dict[str, Any]]:
-        filled = _filled(self._signature, iter(given), convert)
-        count = len(filled) - len(self._names)
-        return filled[:count], dict(zip(self._names, filled[count:], strict=True))
+        arguments = filled(self._signature, iter(given), convert)
+        count = len(arguments) - len(self._names)
+        return arguments[:count], dict(zip(self._names, arguments[count:], strict=True))
 
     def _trace(self, operands: Sequence[pn.Tensor]) -> list[pn.Tensor]:
         if not any(prod(each.result.shape) for each in self._due):
@@ -243,10 +191,9 @@ class _Call:
             pairs = zip(operands, self._metas, strict=False)
             wrapped = [_wrap_like(pn.astype(value, portanet_dtype(meta.dtype)), meta) for value, meta in pairs]
             made = self.decompose(*self._arguments(wrapped, lambda constant: constant))
-            made = [each if each is None else read(each) for each in ([made] if self._form is torch.Tensor else made)]
+            made = [each if each is None else read(each) for each in self._listed(made)]
         else:
-            made = self._lower(operands)
-            made = [made] if self._form is torch.Tensor else made
+            made = self._listed(self._lower(operands))
         is_pointwise = self._rule.kind in ("pointwise", "predicate")
         return [each.conformed(value, is_pointwise) for each, value in zip(self._results, made, strict=False) if each]
 
@@ -264,45 +211,23 @@ class _Call:
 
     def decompose(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Some of PyTorch's decompositions lead back to their own op."""
-        running = vars(_decomposing)
-        if self in running:
+        if (running := (self, threading.get_ident())) in _decomposing:
             return missing(self._op, *args, **kwargs)
         try:
-            running[self] = True  # type: ignore[index]
+            _decomposing.add(running)
             made = self._rule.function(*args, **kwargs)
         finally:
-            del running[self]  # type: ignore[arg-type]
+            _decomposing.discard(running)
         return missing(self._op, *args, **kwargs) if made is NotImplemented else made
 
     def restrided(self, made: Any) -> Any:
         """A decomposition's results, as tensors of their own with the strides that PyTorch expects."""
         if self._form is None:
             return made
-        pairs = zip(self._results, [made] if self._form is torch.Tensor else made, strict=True)
-        return self._formed([each.tensor(each.conformed(x if x is None else read(x).copy(), False)) for each, x in pairs if each])
-
-
-class _Expected:
-    def __init__(self, meta: torch.Tensor) -> None:
-        if meta.layout is not torch.strided:
-            raise NotImplementedError(f"the portanet device has no tensors of the layout {meta.layout}")
-        self.result = Result(tuple(meta.shape), portanet_dtype(meta.dtype))
-        self._layout: Layout = self.result.shape, meta.stride(), 0
-        self._dtype, self._nbytes = meta.dtype, meta.numel() * meta.itemsize
-        self._is_dense = covers(self._layout, extent(self._layout))
-
-    def conformed(self, value: pn.Tensor | None, broadcasts: bool) -> pn.Tensor:
-        shape, dtype = self.result
-        if value is None or 0 in shape:
-            return pn.zeros(shape, dtype=dtype)
-        return (pn.broadcast_to if broadcasts else pn.reshape)(pn.astype(value, dtype), shape)
-
-    def tensor(self, value: pn.Tensor | None) -> torch.Tensor:
-        if value is not None and not self._is_dense:
-            return wrap(value, self._layout)
-        dtype = self.result.dtype
-        memory = Memory(self._nbytes, dtype, self._layout, value) if self._is_dense else Memory.unwritten(self._layout, dtype)
-        return view_of(storage_for(memory), self._layout, self._dtype)
+        pairs = zip(self._results, self._listed(made), strict=True)
+        return self._formed(
+            [each.tensor(each.conformed(x if x is None else read(x).copy(), False)) for each, x in pairs if each]
+        )
 
 
 def _place(x: torch.Tensor) -> Place:
@@ -341,25 +266,23 @@ def _constant_for_portanet(constant: Any) -> Any:
 def _working_dtype(rule: Rule, args: Sequence[Any], made: Any) -> pn.DType | None:
     """Halves are computed in `float32`, and bools as bytes."""
     if rule.kind == "predicate":
-        operands = [each for each in args if isinstance(each, (torch.Tensor, *_NUMBERS))]
+        operands = [each for each in args if isinstance(each, (torch.Tensor, *NUMBERS))]
         return portanet_dtype(torch.result_type(operands[0], operands[:2][-1]))
     if rule.kind == "pointwise":
-        dtype = portanet_dtype(getattr(made, "promoted", made.dtype))
+        dtype = portanet_dtype(made.dtype)
         return pn.uint8 if dtype is pn.bool else dtype.arithmetic
     return None
 
 
-def _check_target(op: AtenOp, target: torch.Tensor, made: torch.Tensor) -> torch.Tensor:
-    """The meta tensor for what is written into `target`."""
+def _check_target(op: AtenOp, target: torch.Tensor, made: torch.Tensor) -> None:
     name = op._schema.name
     if target.is_cpu:
         raise mixed_devices(target)
     if made.shape != target.shape:
-        raise RuntimeError(f"{name}: a result of shape {tuple(made.shape)} does not fit a tensor of {tuple(target.shape)}")
+        raise RuntimeError(
+            f"{name}: a result of shape {tuple(made.shape)} does not fit a tensor of {tuple(target.shape)}"
+        )
     if not torch.can_cast(made.dtype, target.dtype):
         raise RuntimeError(f"{name}: result type {made.dtype} can't be cast to the desired output type {target.dtype}")
     if name not in ("aten::fill", "aten::zero"):
         require_distinct_elements(target)
-    written: Any = _as_meta(target)
-    written.promoted = made.dtype
-    return written

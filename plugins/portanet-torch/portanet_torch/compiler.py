@@ -16,6 +16,7 @@ from torch.fx import GraphModule
 import portanet as pn
 from portanet_torch.device import on_engine
 from portanet_torch.memory import Memory, tracing
+from portanet_torch.ops.convolution import arrange_filters
 from portanet_torch.strides import Layout, covers, dense_strides, order_of, repeats
 from portanet_torch.tensors import DEVICE, layout_of, memory_of, read, storage_for, view_of, wrap
 
@@ -62,11 +63,14 @@ class _CompiledGraph:
         self._graph, self._is_fusable = graph, True
         self._boxed_call = True  # its arguments come in a list, which it clears so that they can be freed
         self._reads_storage = any("as_strided" in str(node.target) for node in graph.graph.nodes)
+        filters = {node.args[1] for node in graph.graph.find_nodes(op="call_function", target=aten.convolution.default)}
+        self._filters = [at for at, node in enumerate(graph.graph.find_nodes(op="placeholder")) if node in filters]
         described: list[_Sealed] = []
         fused = pn.fuse(lambda *values, forms: self._trace(values, forms.content, described))
         is_dynamic = any(isinstance(each, torch.SymInt) for each in examples)
         self._compiled = pn.jit(
-            lambda values, forms: (fused(*values, forms=forms), described.pop()), specialize=False if is_dynamic else None
+            lambda values, forms: (fused(*values, forms=forms), described.pop()),
+            specialize=False if is_dynamic else None,
         )
 
     def __call__(self, args: list[Any]) -> Any:
@@ -91,11 +95,15 @@ class _CompiledGraph:
 
     def _run(self, given: list[Any]) -> list[Any]:
         values, forms = [], list[Any]()
+        for at in self._filters:
+            arrange_filters(given[at])
         with on_engine():
             for each in given:
                 if isinstance(each, torch.Tensor):
                     values.append(read(each).copy())  # or `jit` would note which of them are one tensor
-                    forms.append(_Tensor(tuple(range(each.ndim)) if repeats(layout_of(each)) else order_of(each.stride())))
+                    forms.append(
+                        _Tensor(tuple(range(each.ndim)) if repeats(layout_of(each)) else order_of(each.stride()))
+                    )
                 elif type(each) is int and each >= 0:
                     values.append(pn.broadcast_to(_nothing(), (each,)))
                     forms.append(_Count())
@@ -103,7 +111,10 @@ class _CompiledGraph:
                     forms.append(each)
             made, described = self._compiled(values, _sealed(tuple(forms)))
         kinds, outputs = described.content
-        storages = [storage_for(Memory(*kind, value.copy())) for kind, value in zip(kinds, made, strict=True)]
+        storages = [
+            storage_for(Memory(nbytes, dtype, layout, value.copy()))
+            for (nbytes, dtype, layout), value in zip(kinds, made, strict=True)
+        ]
         return [view_of(storages[x.storage], x.layout, x.dtype) if type(x) is _View else x for x in outputs]
 
     def _trace(self, values: Sequence[pn.Tensor], forms: Sequence[Any], described: list[_Sealed]) -> list[pn.Tensor]:

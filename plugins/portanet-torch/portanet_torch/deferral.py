@@ -66,7 +66,8 @@ def _run(ops: Sequence[tuple[pn.fuse, Sequence[Any], Sequence[Place]]]) -> None:
 
     def described(operand: Any) -> Hashable:
         if type(operand) is not Place:
-            return numbers.append(operand)  # type: ignore[func-returns-value]
+            numbers.append(operand)
+            return None
         return slots.setdefault(operand.memory, len(slots)), operand.layout, operand.dtype
 
     steps = tuple([(op, tuple(map(described, given)), tuple(map(described, made))) for op, given, made in ops])
@@ -88,7 +89,9 @@ def _run(ops: Sequence[tuple[pn.fuse, Sequence[Any], Sequence[Place]]]) -> None:
 
 
 @lru_cache(maxsize=64)
-def _program(steps: tuple[Any, ...], kinds: tuple[Any, ...], inputs: tuple[int, ...], outputs: tuple[int, ...]) -> pn.fuse:
+def _program(
+    steps: tuple[Any, ...], kinds: tuple[Any, ...], inputs: tuple[int, ...], outputs: tuple[int, ...]
+) -> pn.fuse:
     """The steps on stand-ins for the memories of those `kinds`. Its operands are the `inputs`, then the numbers."""
 
     def foreach(*operands: pn.Tensor) -> list[pn.Tensor]:

@@ -1,4 +1,4 @@
-"""`torch.portanet`: what `torch.cuda` is to CUDA. There is one device, the one that portanet had chosen at first use."""
+"""`torch.portanet`: what `torch.cuda` is to CUDA. There is one device: portanet's default at its first use."""
 
 import json
 import secrets

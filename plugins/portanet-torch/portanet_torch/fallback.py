@@ -41,5 +41,5 @@ def _on_host(op: AtenOp, args: Any, kwargs: dict[str, Any]) -> Any:
     made = op(*args, **kwargs)
     for argument, given in zip(op._schema.arguments, bound(op, args, kwargs), strict=True):
         if argument.is_write:
-            tree_map_only(torch.Tensor, lambda x: originals[id(x)].resize_(x.shape).copy_(x) if originals[id(x)].shape != x.shape else originals[id(x)].copy_(x), given)
+            tree_map_only(torch.Tensor, lambda x: originals[id(x)].resize_(x.shape).copy_(x), given)
     return tree_map_only(torch.Tensor, lambda x: originals[id(x)] if id(x) in originals else x.to(DEVICE), made)

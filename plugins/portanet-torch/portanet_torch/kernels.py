@@ -101,5 +101,7 @@ def _fill(op: AtenOp, target: Any, result: Any) -> None:
             _fill(op, *pair)
         return
     if not torch.can_cast(result.dtype, target.dtype):
-        raise RuntimeError(f"{op.name()}: result type {result.dtype} can't be cast to the desired output type {target.dtype}")
+        raise RuntimeError(
+            f"{op.name()}: result type {result.dtype} can't be cast to the desired output type {target.dtype}"
+        )
     (target if target.shape == result.shape else target.resize_(result.shape)).copy_(result)

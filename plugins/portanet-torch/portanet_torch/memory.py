@@ -36,10 +36,11 @@ def tracing() -> Iterator[None]:
 class Memory:
     """`value` lies in the storage as `layout` says, with no gap. It is None until something is written."""
 
-    __slots__ = ("dtype", "layout", "nbytes", "value")
+    __slots__ = ("dtype", "is_arranged", "layout", "nbytes", "value")
 
     def __init__(self, nbytes: int, dtype: pn.DType, layout: Layout, value: pn.Tensor | None = None) -> None:
         self.nbytes, self.dtype, self.layout, self.value = nbytes, dtype, layout, value
+        self.is_arranged = False
 
     @classmethod
     def unwritten(cls, layout: Layout, dtype: pn.DType) -> "Memory":
@@ -57,7 +58,7 @@ class Memory:
         if (cut := window(layout, size)) is None:
             return pn.take(self._reshaped((size,), dtype), _positions(layout))
         view = self._reshaped(cut.grid, dtype)
-        view = _permuted(view if cut.index is None else view[cut.index], cut.axes)
+        view = _permuted(view if cut.key is None else view[cut.key], cut.axes)
         unexpanded = _unexpanded(shape, strides)
         view = view if view.shape == unexpanded else view.reshape(unexpanded)
         return view if unexpanded == shape else pn.broadcast_to(view, shape)
@@ -67,7 +68,7 @@ class Memory:
         (shape, strides, _), dtype = layout, value.dtype
         size = self.nbytes // dtype.itemsize
         if covers(layout, size) and size * dtype.itemsize == self.nbytes:
-            self.dtype, self.layout, self.value = dtype, layout, value
+            self.dtype, self.layout, self.value, self.is_arranged = dtype, layout, value, False
             return
         if 0 in shape:
             return
@@ -80,9 +81,18 @@ class Memory:
         if cut is None:
             whole[_positions(layout)] = value
         else:
-            moving = tuple([slice(None) if length > 1 and stride else 0 for length, stride in zip(shape, strides, strict=True)])
-            whole[cut.index or ...] = _permuted(value[moving], inverse(cut.axes))
+            moving = tuple(
+                [slice(None) if length > 1 and stride else 0 for length, stride in zip(shape, strides, strict=True)]
+            )
+            whole[cut.key or ...] = _permuted(value[moving], inverse(cut.axes))
         self.value = whole.copy()  # or portanet would warn of a write that nothing reads
+
+    def arrange(self, layout: Layout, dtype: pn.DType, order: tuple[int, ...]) -> None:
+        """Have portanet hold the axes of a view of everything in that order, as updates in place then keep it."""
+        if not self.is_arranged and not mode.is_tracing and covers(layout, self.nbytes // dtype.itemsize):
+            ordered = self.read(layout, dtype).permute(order)
+            self.write(layout, ordered.reshape(-1).reshape(ordered.shape).permute(inverse(order)))
+            self.is_arranged = True
 
     def resize(self, nbytes: int) -> None:
         """The bytes that it had stay where they are."""

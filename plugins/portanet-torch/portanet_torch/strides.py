@@ -10,10 +10,10 @@ Layout: TypeAlias = tuple[tuple[int, ...], tuple[int, ...], int]
 
 
 class Window(NamedTuple):
-    """The view is `storage.reshape(grid)[index].permute(axes)`, less its axes of length one or stride zero."""
+    """The view is `storage.reshape(grid)[key].permute(axes)`, less its axes of length one or stride zero."""
 
     grid: tuple[int, ...]
-    index: tuple[slice | int, ...] | None
+    key: tuple[slice | int, ...] | None
     """None if it takes everything."""
     axes: tuple[int, ...]
 
@@ -43,7 +43,11 @@ def inverse(axes: Sequence[int]) -> tuple[int, ...]:
 def extent(layout: Layout) -> int:
     """The elements that a storage must have."""
     shape, strides, offset = layout
-    return offset + 1 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True)) if all(shape) else 0
+    return (
+        offset + 1 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
+        if all(shape)
+        else 0
+    )
 
 
 def repeats(layout: Layout) -> bool:
@@ -55,7 +59,7 @@ def repeats(layout: Layout) -> bool:
 def covers(layout: Layout, size: int) -> bool:
     """Whether it has each element of a storage of that `size` exactly once."""
     cut = window(layout, size) if size else None
-    return prod(layout[0]) == size and (not size or (cut is not None and cut.index is None))
+    return prod(layout[0]) == size and (not size or (cut is not None and cut.key is None))
 
 
 @lru_cache(maxsize=4096)

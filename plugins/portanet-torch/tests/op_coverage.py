@@ -28,16 +28,19 @@ INTRODUCTION = """\
 
 <!-- plugins/portanet-torch/tests/op_coverage.py writes this page -->
 
-PyTorch's own op tests, its `op_db`, have {count} `float32` entries outside `linalg`, `special`, `fft`, `masked`, `signal`
-and `sparse`. Every sample of each is run on [the device](pytorch-device.md), with the `cpu` engine and no fallback, and
-its values and gradients are compared with the CPU's. A value may differ by 10⁻⁴ of itself, plus 10⁻⁵ of its tensor's
-largest or of 1, plus twice the CPU's own greatest error against `float64`.
+PyTorch's own op tests, its `op_db`, have {count} `float32` entries outside `linalg`, `special`, `fft`, `masked`,
+`signal` and `sparse`. Every sample of each is run on [the device](pytorch-device.md), with the `cpu` engine and no
+fallback, and its values and gradients are compared with the CPU's. A value may differ by 10⁻⁴ of itself, plus 10⁻⁵ of
+its tensor's largest or of 1, plus twice the CPU's own greatest error against `float64`.
 
 | outcome | entries | share |
 |---|---|---|"""
 SECTIONS = {
     "same": ("The CPU's results", "On every sample."),
-    "random": ("Other random numbers", "The device has its own generator. Samples that draw nothing give the CPU's results."),
+    "random": (
+        "Other random numbers",
+        "The device has its own generator. Samples that draw nothing give the CPU's results.",
+    ),
     "raises": ("An error", "On at least one sample. The others give the CPU's results."),
 }
 
@@ -75,7 +78,9 @@ def _compare(entry, args, kwargs):
     try:
         assert len(found) == len(expected)
         for at, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
-            _assert_same(ours, theirs, has_no_values, lambda at=at: _results(entry, *tree_map(_widened, (args, kwargs)))[0][at])
+            _assert_same(
+                ours, theirs, has_no_values, lambda at=at: _results(entry, *tree_map(_widened, (args, kwargs)))[0][at]
+            )
     except AssertionError as error:
         return Outcome("wrong", f"{error}\nfor {args} and {kwargs}")
     return Outcome("random" if did_draw else "same")

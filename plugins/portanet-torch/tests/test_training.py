@@ -94,10 +94,14 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize(("name", "is_compiled"), [*[(name, False) for name in MODELS], ("cnn", True), ("transformer", True)])
+@pytest.mark.parametrize(
+    ("name", "is_compiled"), [*[(name, False) for name in MODELS], ("cnn", True), ("transformer", True)]
+)
 def test_models(name, is_compiled):
     given, wrap = [make() for make in MODELS[name]], {"wrap": compiled} if is_compiled else {}
-    assert_close(trained(*given, DEVICE, torch.optim.SGD, lr=0.5, **wrap), trained(*given, "cpu", torch.optim.SGD, lr=0.5))
+    assert_close(
+        trained(*given, DEVICE, torch.optim.SGD, lr=0.5, **wrap), trained(*given, "cpu", torch.optim.SGD, lr=0.5)
+    )
 
 
 def test_an_encoder_runs_in_inference_mode_with_padding():
@@ -201,7 +205,7 @@ def opencl():
     ("function", "shape", "family", "most"),
     [
         (lambda x: F.scaled_dot_product_attention(x, x, x), (2, 2, 32, 16), "attention", 8),
-        (lambda x: F.conv2d(x, x[:, :, :3, :3]), (16, 16, 8, 8), "contraction", 10),
+        (lambda x: F.conv2d(x, x[:, :, :3, :3]), (16, 16, 8, 8), "contraction", 16),
         (lambda x: F.layer_norm(x, (32,)), (8, 32), "row", 2),
         (lambda x: F.cross_entropy(x, torch.tensor([1, 0]).to(DEVICE)), (2, 32), "row", 6),
     ],

@@ -46,7 +46,9 @@ def _beside_torch(name: str, title: str, task: Callable[..., TimedLoop]) -> Row:
         BenchCase("eager", _OURS, task, _like(task)),
         BenchCase("torch", "torch", task, _like(task)),
     ]
-    return Row(name, title, cases, [Target("eager", "speed", 0.7, ["torch"]), Target("compiled", "speed", 1.2, ["torch"])])
+    return Row(
+        name, title, cases, [Target("eager", "speed", 0.7, ["torch"]), Target("compiled", "speed", 1.2, ["torch"])]
+    )
 
 
 def _model(framework: Framework, name: str, settings: dict[str, Any], is_compiled: bool) -> Any:
@@ -58,7 +60,9 @@ def _model(framework: Framework, name: str, settings: dict[str, Any], is_compile
     return framework.compile(model) if is_compiled else model
 
 
-def _training(settings: dict[str, int], batch: tuple[int, int], framework: Framework, is_compiled: bool = False) -> TimedLoop:
+def _training(
+    settings: dict[str, int], batch: tuple[int, int], framework: Framework, is_compiled: bool = False
+) -> TimedLoop:
     """Its result is the first losses with dropout off, since each device draws other masks."""
     model, rng = _model(framework, "BertForSequenceClassification", settings, is_compiled), np.random.default_rng(0)
     optimizer = framework.module.optim.AdamW(model.parameters(), lr=2e-5)

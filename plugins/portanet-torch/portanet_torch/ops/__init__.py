@@ -1,29 +1,19 @@
-"""The table's entries, a family to a module."""
+"""The table's entries, a family to a module. Importing one adds its entries."""
 
-from portanet_torch.ops import (
+from portanet_torch.ops import (  # noqa: F401
     composites,
+    convolution,
     elementwise,
     indexing,
-    networks,
+    norms,
     optimizers,
+    pooling,
     products,
     random,
+    recurrent,
     reductions,
+    resampling,
     shapes,
     special,
     storage,
 )
-
-__all__ = [
-    "composites",
-    "elementwise",
-    "indexing",
-    "networks",
-    "optimizers",
-    "products",
-    "random",
-    "reductions",
-    "shapes",
-    "special",
-    "storage",
-]

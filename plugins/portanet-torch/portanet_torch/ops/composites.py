@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._prims_common import suggest_memory_format
 
 import portanet as pn
 from portanet import Tensor
@@ -70,7 +71,9 @@ def _pieces(name: str) -> Callable[..., Any]:
 # Attention
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Any, key: Any, p: float, causal: bool, scale: Any, gqa: bool) -> Tensor:
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, mask: Any, key: Any, p: float, causal: bool, scale: Any, gqa: bool
+) -> Tensor:
     key = None if key is None else pn.astype(key, pn.uint32)
     return F.scaled_dot_product_attention(q, k, v, mask, p, causal, scale, gqa, dropout_key=key)
 
@@ -82,7 +85,9 @@ def _attended(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *settings: Any)
     return torch.empty_like(q) if shape == q.shape else q.new_empty(shape)
 
 
-def _attend_in_pieces(q: Any, k: Any, v: Any, mask: Any, key: Any, p: float, causal: bool, scale: Any, gqa: bool) -> Any:
+def _attend_in_pieces(
+    q: Any, k: Any, v: Any, mask: Any, key: Any, p: float, causal: bool, scale: Any, gqa: bool
+) -> Any:
     if key is not None:
         raise NotImplementedError("attention with dropout has no second derivative on the portanet device; turn it off")
     if mask is not None and mask.dtype is torch.bool:
@@ -101,10 +106,20 @@ _attention = _define(
 
 @_replaces("scaled_dot_product_attention")
 def _scaled_dot_product_attention(
-    q: Any, k: Any, v: Any, mask: Any = None, p: float = 0, causal: bool = False, *, scale: Any = None, enable_gqa: bool = False
+    q: Any,
+    k: Any,
+    v: Any,
+    mask: Any = None,
+    p: float = 0,
+    causal: bool = False,
+    *,
+    scale: Any = None,
+    enable_gqa: bool = False,
 ) -> Any:
     if not q.dtype == k.dtype == v.dtype:
-        raise RuntimeError(f"attention's query, key and value must have one dtype, not {q.dtype}, {k.dtype} and {v.dtype}")
+        raise RuntimeError(
+            f"attention's query, key and value must have one dtype, not {q.dtype}, {k.dtype} and {v.dtype}"
+        )
     key = torch.randint(2**32, (2,), device=q.device) if 0 < p < 1 else None  # the backward pass needs the same one
     return _attention(q, k, v, mask, key, p, causal, scale, enable_gqa)
 
@@ -121,13 +136,17 @@ _loss = _define(
     "cross_entropy",
     "Tensor x, Tensor target, Tensor? weight, int reduction, int ignored, float smoothing",
     _cross_entropy,
-    lambda x, target, weight, reduction, *_: x.new_empty((x.shape[0], *x.shape[2:]) if x.ndim > 1 and not reduction else ()),
+    lambda x, target, weight, reduction, *_: x.new_empty(
+        (x.shape[0], *x.shape[2:]) if x.ndim > 1 and not reduction else ()
+    ),
     _pieces("cross_entropy_loss"),
 )
 
 
 @_replaces("cross_entropy_loss")
-def _cross_entropy_loss(x: Any, target: Any, weight: Any = None, reduction: int = 1, ignored: int = -100, smoothing: float = 0) -> Any:
+def _cross_entropy_loss(
+    x: Any, target: Any, weight: Any = None, reduction: int = 1, ignored: int = -100, smoothing: float = 0
+) -> Any:
     return _loss(x, target, weight, reduction, ignored, smoothing)
 
 
@@ -135,7 +154,9 @@ def _cross_entropy_loss(x: Any, target: Any, weight: Any = None, reduction: int 
 
 
 def _max_pool(x: Tensor, size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool) -> Tensor:
-    size, stride, padding, dilation = (each[0] if len(each) == 1 else each for each in (size, stride or size, padding, dilation))
+    size, stride, padding, dilation = (
+        each[0] if len(each) == 1 else each for each in (size, stride or size, padding, dilation)
+    )
     return F.max_pool2d(x, size, stride, padding, dilation, ceil_mode)
 
 
@@ -144,22 +165,54 @@ def _pooled(*args: Any) -> Any:
 
 
 _pool = _define(
-    "max_pool2d", "Tensor x, int[] size, int[] stride, int[] padding, int[] dilation, bool ceil_mode", _max_pool, _pooled, _pooled
+    "max_pool2d",
+    "Tensor x, int[] size, int[] stride, int[] padding, int[] dilation, bool ceil_mode",
+    _max_pool,
+    _pooled,
+    _pooled,
 )
 
 
 @_replaces("max_pool2d")
-def _max_pool2d(x: Any, size: Any, stride: Any = (), padding: Any = (0,), dilation: Any = (1,), ceil_mode: bool = False) -> Any:
+def _max_pool2d(
+    x: Any, size: Any, stride: Any = (), padding: Any = (0,), dilation: Any = (1,), ceil_mode: bool = False
+) -> Any:
     return _pool(x, size, stride, padding, dilation, ceil_mode)
 
 
-# RMS norm
+# Norms
 
-_norm = _define(
-    "rms_norm",
-    "Tensor x, SymInt[] shape, Tensor? weight, float? eps",
-    lambda x, shape, weight, eps: F.rms_norm(x, shape, weight, pn.finfo(x.dtype.arithmetic).eps if eps is None else eps),
-    lambda x, *_: torch.empty_like(x),
-    _pieces("rms_norm"),
+
+def _like_the_input(x: torch.Tensor, *others: Any) -> torch.Tensor:
+    return torch.empty_like(x)
+
+
+def _contiguous_either_way(x: torch.Tensor, *others: Any) -> torch.Tensor:
+    """Channels last if the input is."""
+    return torch.empty_like(x, memory_format=suggest_memory_format(x))
+
+
+def _rms_norm(x: Tensor, shape: Sequence[int], weight: Tensor | None, eps: float | None) -> Tensor:
+    return F.rms_norm(x, shape, weight, pn.finfo(x.dtype.arithmetic).eps if eps is None else eps)
+
+
+_AFFINE = "Tensor? weight, Tensor? bias, float eps"
+_rms = _define(
+    "rms_norm", "Tensor x, SymInt[] shape, Tensor? weight, float? eps", _rms_norm, _like_the_input, _pieces("rms_norm")
 )
-_replaces("rms_norm")(lambda x, shape, weight=None, eps=None: _norm(x, shape, weight, eps))
+_layer = _define(
+    "layer_norm",
+    f"Tensor x, SymInt[] shape, {_AFFINE}",
+    F.layer_norm,
+    lambda x, *_: x.new_empty(x.shape),
+    _pieces("layer_norm"),
+)
+_group = _define(
+    "group_norm", f"Tensor x, int groups, {_AFFINE}", F.group_norm, _contiguous_either_way, _pieces("group_norm")
+)
+
+_replaces("rms_norm")(lambda x, shape, weight=None, eps=None: _rms(x, shape, weight, eps))
+_replaces("layer_norm")(lambda x, shape, weight=None, bias=None, eps=1e-5, _=True: _layer(x, shape, weight, bias, eps))
+_replaces("group_norm")(
+    lambda x, groups, weight=None, bias=None, eps=1e-5, _=True: _group(x, groups, weight, bias, eps)
+)

@@ -7,7 +7,7 @@ from typing import Any
 import portanet as pn
 from portanet import Tensor
 from portanet.nn import functional as F
-from portanet_torch.calls import Result
+from portanet_torch.results import Result
 from portanet_torch.table import lowering, pointwise, predicate
 
 _SAME_NAME = """

@@ -43,7 +43,9 @@ def _embedding_backward(grad: Tensor, indices: Tensor, rows: int, padding: int, 
     if by_frequency:
         grad = grad / pn.scatter_add(pn.zeros(rows), indices, pn.ones(indices.shape))[indices][:, None]
     table = pn.zeros((rows, grad.shape[1]), dtype=grad.dtype)
-    found: Tensor = pn.vjp(lambda table: F.embedding(indices, table, None if padding < 0 else padding), table)[1](grad)[0]
+    found: Tensor = pn.vjp(lambda table: F.embedding(indices, table, None if padding < 0 else padding), table)[1](grad)[
+        0
+    ]
     return found
 
 
@@ -57,7 +59,9 @@ _COMBINATIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 }
 
 
-def _scatter(x: Tensor, dim: int, indices: Tensor, updates: Any, reduce: str | None = None, includes_x: bool = True) -> Tensor:
+def _scatter(
+    x: Tensor, dim: int, indices: Tensor, updates: Any, reduce: str | None = None, includes_x: bool = True
+) -> Tensor:
     if not indices.size:
         return x
     x = with_an_axis(x)
@@ -88,7 +92,7 @@ def _added(x: Tensor, dim: int, indices: Tensor, updates: Tensor) -> Tensor:
 
 
 def _combined(combine: Callable[[Tensor, Tensor], Tensor], dim: int, indices: Tensor, updates: Tensor) -> list[Tensor]:
-    """A segmented scan. The last update for each index, which is the one that a scatter keeps, has all of them in it."""
+    """A segmented scan. The last update for each index, the one that a scatter keeps, has all of them in it."""
 
     def within_a_segment(earlier_index: Tensor, earlier: Tensor, index: Tensor, later: Tensor) -> list[Tensor]:
         return [index, pn.where(earlier_index == index, combine(earlier, later), later)]
@@ -98,7 +102,7 @@ def _combined(combine: Callable[[Tensor, Tensor], Tensor], dim: int, indices: Te
 
 
 lowering("scatter", "scatter_reduce")(_scatter)
-lowering("scatter_add")(lambda *args: _scatter(*args, reduce="add"))
+lowering("scatter_add")(lambda x, dim, indices, updates: _scatter(x, dim, indices, updates, "add"))
 
 
 def _by_slices(x: Tensor, dim: int, indices: Tensor, updates: Tensor, reduce: str, includes_x: bool = True) -> Tensor:
@@ -108,7 +112,9 @@ def _by_slices(x: Tensor, dim: int, indices: Tensor, updates: Tensor, reduce: st
 
 
 lowering("index_reduce")(_by_slices)
-lowering("index_add")(lambda x, dim, at, y, alpha: _by_slices(x, dim, at, y if alpha == 1 else pn.astype(y * alpha, y.dtype), "add"))
+lowering("index_add")(
+    lambda x, dim, at, y, alpha: _by_slices(x, dim, at, y if alpha == 1 else pn.astype(y * alpha, y.dtype), "add")
+)
 
 # Advanced indexing
 
@@ -156,10 +162,14 @@ def _indexed(x: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> Any:
 
 
 def _writer(put: Callable[..., Any], fill: Callable[..., Any]) -> Callable[..., Any]:
-    def write(x: torch.Tensor, indices: Any, updates: torch.Tensor, accumulate: bool = False, unsafe: bool = False) -> Any:
-        if len(indices) == 1 and _is_mask(mask := indices[0]) and updates.numel() == 1 and not accumulate:
-            if mask.shape == x.shape[: mask.ndim]:  # this needs no count of the mask, for which the host would wait
-                return fill(x, mask.to(DEVICE, torch.bool).view(*mask.shape, *[1] * (x.ndim - mask.ndim)), updates.view(()))
+    def write(
+        x: torch.Tensor, indices: Any, updates: torch.Tensor, accumulate: bool = False, unsafe: bool = False
+    ) -> Any:
+        mask = indices[0]
+        is_filling = len(indices) == 1 and _is_mask(mask) and updates.numel() == 1 and not accumulate
+        if is_filling and mask.shape == x.shape[: mask.ndim]:  # the host need not wait for a count of the mask
+            spread = mask.to(DEVICE, torch.bool).view((*mask.shape, *[1] * (x.ndim - mask.ndim)))
+            return fill(x, spread, updates.view(()))
         return put(x, _as_positions(x, indices), updates, accumulate)
 
     return write
@@ -193,7 +203,7 @@ def _masked_select(x: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
 @lowering("masked_scatter")
 def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     x, mask = (each.reshape(-1) for each in pn.broadcast_arrays(x, mask))
-    # Elements that are not chosen take the one added at the end, and a source that is too short is an index error.
+    # Rank 0 takes an element that is put in front, and a source that is too short is an index error.
     source, ranks = pn.concat([x[:1], source.reshape(-1)]), pn.cumulative_sum(mask)
     return pn.where(mask, source[ranks], x)
 
@@ -268,5 +278,7 @@ def _embedding_bag_backward(
 
 
 @direct("_embedding_bag_per_sample_weights_backward")
-def _embedding_bag_scales_backward(grad: torch.Tensor, weight: torch.Tensor, indices: torch.Tensor, _: Any, bags: torch.Tensor, *others: Any) -> torch.Tensor:
+def _embedding_bag_scales_backward(
+    grad: torch.Tensor, weight: torch.Tensor, indices: torch.Tensor, _: Any, bags: torch.Tensor, *others: Any
+) -> torch.Tensor:
     return (torch.nn.functional.pad(grad, (0, 0, 0, 1))[bags] * weight[indices]).sum(1)

@@ -38,13 +38,18 @@ for _name in [name for name in packet_names() if name.startswith("_foreach_")]:
 
 
 def _stepped(
-    update: Callable[..., Tensors], groups: Sequence[Tensors], scale: torch.Tensor | None, found_inf: torch.Tensor | None
+    update: Callable[..., Tensors],
+    groups: Sequence[Tensors],
+    scale: torch.Tensor | None,
+    found_inf: torch.Tensor | None,
 ) -> None:
     """`update(parameter, grad, *state)` gives the next values of those, and may leave out the last of the state."""
     is_skipped = None if found_inf is None else found_inf.view(()) != 0
     with deferring():
         for given in zip(*filter(len, groups), strict=True):
-            parameter, grad, *state = (each if each.itemsize > 2 else _converted(each, dtype=torch.float32) for each in given)
+            parameter, grad, *state = (
+                each if each.itemsize > 2 else _converted(each, dtype=torch.float32) for each in given
+            )
             grad = grad if scale is None else grad / scale.view(())
             for old, new in zip(given, update(parameter, grad, *state), strict=False):
                 if new is not old:

@@ -5,8 +5,8 @@ from typing import Any
 
 import portanet as pn
 from portanet import Tensor
-from portanet_torch.calls import Result
 from portanet_torch.device import generator
+from portanet_torch.results import Result
 from portanet_torch.table import lowering
 
 
@@ -31,7 +31,9 @@ def _integers(x: Tensor, low: int, high: int | None) -> Tensor:
     return pn.randint(low, high, x.shape, generator=generator)
 
 
-lowering("uniform_")(lambda x, low, high, _: low + (high - low) * pn.astype(_uniform(x.shape, x.dtype), x.dtype.arithmetic))
+lowering("uniform_")(
+    lambda x, low, high, _: low + (high - low) * pn.astype(_uniform(x.shape, x.dtype), x.dtype.arithmetic)
+)
 lowering("normal_")(_normal)
 lowering("log_normal_")(lambda *args: pn.exp(_normal(*args)))
 lowering("exponential_")(lambda x, rate, _: -pn.log1p(-pn.maximum(_wide_uniform(x), 2.0**-25)) / rate)

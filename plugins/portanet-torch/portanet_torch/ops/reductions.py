@@ -8,7 +8,7 @@ import torch
 import portanet as pn
 from portanet import Tensor
 from portanet.nn import functional as F
-from portanet_torch.calls import Result
+from portanet_torch.results import Result
 from portanet_torch.table import decomposition, direct, lowering
 from portanet_torch.tensors import read, wrap
 
@@ -27,7 +27,11 @@ def _taken_as(x: Tensor, result: Result) -> Tensor:
     return x if x.dtype is result.dtype.arithmetic else pn.astype(x, result.dtype)
 
 
-for _reduce, _whole, _along in (pn.sum, "sum", "sum.dim_IntList"), (pn.prod, "prod", "prod.dim_int"), (pn.mean, "mean", "mean.dim"):
+for _reduce, _whole, _along in (
+    (pn.sum, "sum", "sum.dim_IntList"),
+    (pn.prod, "prod", "prod.dim_int"),
+    (pn.mean, "mean", "mean.dim"),
+):
     lowering(f"{_whole}.default")(lambda x, dtype, result, reduce=_reduce: reduce(_taken_as(x, result)))
     lowering(_along)(lambda x, dims, *_, result, reduce=_reduce: reduce(_taken_as(x, result), axis=_axes(x, dims)))
 
@@ -176,7 +180,11 @@ def _unique_consecutive(x: torch.Tensor, inverse: bool = False, counts: bool = F
     differs[:1] = True
     starts, groups = differs.nonzero()[:, 0], differs.cumsum(0) - 1
     values = slices[starts] if dim is None else slices[starts].movedim(0, dim)
-    return values, groups.view(x.shape) if dim is None else groups, starts.diff(append=starts.new_full((1,), len(slices)))
+    return (
+        values,
+        groups.view(x.shape) if dim is None else groups,
+        starts.diff(append=starts.new_full((1,), len(slices))),
+    )
 
 
 @direct("unique_dim")

@@ -61,12 +61,14 @@ def _digamma(x: Tensor) -> Tensor:
 
 @pointwise("polygamma")
 def _polygamma(n: int, x: Tensor) -> Tensor:
-    """(−1)ⁿ⁺¹ n! ζ(n + 1, x) by the Euler-Maclaurin formula, and for negative x the nth derivative of the reflection."""
+    """(−1)ⁿ⁺¹ n! ζ(n + 1, x) by the Euler-Maclaurin formula, and for negative x by reflection."""
     if n == 0:
         return _digamma(x)
     positive = pn.where(x < 0, 1 - x, x)
     z, factorial = positive + _SHIFT, math.factorial
-    series = sum(each * (factorial(2 * k + n - 1) / factorial(2 * k)) / z ** (2 * k + n) for k, each in enumerate(_BERNOULLI, 1))
+    series = sum(
+        each * (factorial(2 * k + n - 1) / factorial(2 * k)) / z ** (2 * k + n) for k, each in enumerate(_BERNOULLI, 1)
+    )
     terms = 0.5 / z ** (n + 1) + sum(1 / (positive + step) ** (n + 1) for step in range(_SHIFT))
     found = (-1) ** (n + 1) * (float(factorial(n - 1)) / z**n + float(factorial(n)) * terms + series)
     derivative = Polynomial([0, 1])  # of cot(πx), as a polynomial in it

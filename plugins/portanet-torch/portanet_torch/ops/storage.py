@@ -30,7 +30,6 @@ for _name in "as_strided.default", "view.default", "_reshape_alias.default", "un
 @direct("empty.memory_format", "empty_strided.default")
 def _empty(*sizes: Any, device: Any = None, pin_memory: bool | None = None, **options: Any) -> torch.Tensor:
     set_device(device)
-    on_engine()
     meta = (torch.empty_strided if len(sizes) == 2 else torch.empty)(*sizes, device="meta", **options)
     return allocate((tuple(meta.shape), meta.stride(), 0), meta.dtype)
 
@@ -117,7 +116,9 @@ def _copy(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
 def _converted(x: pn.Tensor, *, dtype: pn.DType) -> pn.Tensor:
     if x.dtype.is_float and dtype.is_integer and dtype.itemsize < 8:  # PyTorch wraps where portanet would saturate
         x = pn.astype(x, pn.int64)
-    return pn.astype(x, dtype) if dtype is not x.dtype else x | False if dtype is pn.bool else x * 1
+    return pn.where(
+        pn.ones((), dtype=pn.bool), pn.astype(x, dtype), False
+    )  # unlike `astype`, this always makes a new buffer
 
 
 def _download(x: torch.Tensor) -> torch.Tensor:
