@@ -19,7 +19,7 @@ test:
 
 test-long:
 	@$(PYTHON) tools/prepare.py test
-	.venv/bin/python -m pytest -q -n auto -m long $(ARGS)
+	.venv/bin/python -m pytest -q -n auto --dist worksteal -m long $(ARGS)
 
 test-models:
 	@$(PYTHON) tools/prepare.py test

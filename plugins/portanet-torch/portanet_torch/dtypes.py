@@ -22,4 +22,5 @@ def portanet_dtype(dtype: torch.dtype) -> pn.DType:
 def as_array(x: torch.Tensor) -> NDArray[Any]:
     """A view of a host tensor."""
     plain = x.detach().resolve_neg()
-    return plain.view(torch.uint16).numpy().view(pn.bfloat16.numpy) if x.dtype is torch.bfloat16 else plain.numpy()
+    array: NDArray[Any] = (plain.view(torch.uint16) if x.dtype is torch.bfloat16 else plain).numpy()
+    return array.view(portanet_dtype(x.dtype).numpy)

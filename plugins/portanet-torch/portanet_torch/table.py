@@ -84,7 +84,7 @@ def _names() -> dict[str, list[str]]:
 
 
 def has_kernel(op: AtenOp, key: str) -> bool:
-    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
+    return bool(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key))
 
 
 def is_composite(op: AtenOp) -> bool:

@@ -59,7 +59,7 @@ def wrap(value: pn.Tensor, layout: Layout | None = None) -> torch.Tensor:
 
 def memory_of(x: torch.Tensor) -> Memory:
     try:
-        memory: Memory = x.untyped_storage().memory  # type: ignore[attr-defined]
+        memory: Memory = x.untyped_storage().memory
     except AttributeError:
         if x.device != DEVICE:
             raise mixed_devices(x) from None
@@ -68,7 +68,7 @@ def memory_of(x: torch.Tensor) -> Memory:
 
 
 def layout_of(x: torch.Tensor) -> Layout:
-    return x.shape, x.stride(), x.storage_offset()  # type: ignore[return-value]
+    return x.shape, x.stride(), x.storage_offset()
 
 
 def read(x: torch.Tensor) -> pn.Tensor:
