@@ -78,3 +78,16 @@ def test_a_dropout_key_decides_what_attention_drops(cpu):
         F.scaled_dot_product_attention(x, x, x, dropout_p=0.5, dropout_key=keys[at]).tolist() for at in (0, 0, 1)
     )
     assert first == again != other
+
+
+def test_settings_that_only_look_equal_are_told_apart_and_float64_is_not_rounded(cpu):
+    times = pn.fuse(lambda x, *, factor: x * factor)
+    assert [times(pn.arange(2), factor=each).dtype for each in (1, 1.0)] == [pn.int64, pn.float32]
+    assert pn.fuse(pn.multiply)(pn.ones((), dtype=pn.float64), 0.1).item() == 0.1
+
+
+def test_the_form_of_the_result_may_not_change(cpu):
+    either = pn.fuse(lambda x, *, both: (x, x) if both else x)
+    either(1.0, both=True)
+    with pytest.raises(DTypeError, match="now a tensor, and now a sequence"):
+        either(1.0, both=False)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from portanet_torch.library import implement, implement_the_rest
 from portanet_torch.table import AtenOp, outs, packet
 from portanet_torch.tensors import NAME
 
@@ -25,11 +26,10 @@ _IN_THE_WIDEST = "addcdiv addcmul atan2 bilinear cross dot grid_sampler index_pu
 
 _KEY = "AutocastPrivateUse1"
 _THIS_KEY = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)
-_aten, _anything = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
 
 
 def register() -> None:
-    _anything.fallback(torch.library.fallthrough_kernel, _KEY)
+    implement_the_rest(torch.library.fallthrough_kernel, _KEY)
     policies: dict[str, Callable[[Any], torch.dtype]] = {
         _IN_HALF: lambda args: torch.get_autocast_dtype(NAME),
         _IN_FLOAT32: lambda args: torch.float32,
@@ -37,7 +37,7 @@ def register() -> None:
     }
     for names, policy in policies.items():
         for op in [op for name in names.split() for op in packet(name) if not outs(op)]:
-            _aten.impl(op, _casting(op, policy), _KEY)
+            implement(op, _casting(op, policy), _KEY)
 
 
 def _casting(op: AtenOp, policy: Callable[[Any], torch.dtype]) -> Callable[..., Any]:

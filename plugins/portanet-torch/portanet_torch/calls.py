@@ -50,7 +50,7 @@ def kernel(op: AtenOp, rule: Rule, *, in_place: bool = False) -> Callable[..., A
         signature = describe(enumerate(args), numbers, given)
         if kwargs:
             signature += describe(kwargs.items(), numbers, given)
-        key = run, signature, *kwargs
+        key = run, torch.get_default_dtype(), signature, *kwargs
         if (call := _calls.get(key)) is None:
             call = _Call(op, rule, signature, tuple(kwargs), given, in_place)
             if len(_calls) >= _MOST_CALLS:
@@ -100,7 +100,7 @@ class _Call:
         self._results = [None if each is None else Expected(each) for each in self._listed(made)]
         self._due = [each for each in self._results if each is not None]
         self._converters = [self._converter(each) for each in given]
-        self._dtypes: list[Any] = [torch.is_tensor(each) and portanet_dtype(each.dtype) for each in given]
+        self._dtypes: list[Any] = [portanet_dtype(each.dtype) if torch.is_tensor(each) else None for each in given]
         self._has_tensors = None in self._converters
 
         def body(*operands: pn.Tensor) -> list[pn.Tensor]:
@@ -161,7 +161,7 @@ class _Call:
         if self._form is torch.Tensor:
             return tensors[0]
         remaining = iter(tensors)
-        return self._form([each and next(remaining) for each in self._results])
+        return self._form([None if each is None else next(remaining) for each in self._results])
 
     def _converter(self, given: Any) -> Callable[[Any], Any] | None:
         """How a number, or a 0-d tensor on the host, becomes an argument of the kernel."""
@@ -174,8 +174,7 @@ class _Call:
             return lambda number: np.float64(float(number))
         if self._working is None and dtype is not pn.bfloat16:
             return lambda number: dtype.numpy.type(number.item())
-        is_float = dtype.is_float or isinstance(given, float) or (torch.is_tensor(given) and given.is_floating_point())
-        return float if is_float else int
+        return float if dtype.is_float else bool if dtype is pn.bool else int
 
     # Tracing
 
@@ -205,6 +204,8 @@ class _Call:
                 if isinstance(args[at], pn.Tensor) and argument.name not in ("condition", "mask"):
                     # Work on a number alone would take a kernel of its own.
                     args[at] = pn.broadcast_to(pn.astype(args[at], working), self._due[0].result.shape)
+                    if working is pn.bool and self._rule.kind == "pointwise":  # portanet has no arithmetic on bools
+                        args[at] = pn.astype(args[at], pn.uint8)
         if "result" in inspect.signature(function).parameters:
             return function(*args, result=self._due[0].result)
         return function(*args)
@@ -264,13 +265,12 @@ def _constant_for_portanet(constant: Any) -> Any:
 
 
 def _working_dtype(rule: Rule, args: Sequence[Any], made: Any) -> pn.DType | None:
-    """Halves are computed in `float32`, and bools as bytes."""
+    """Halves are computed in `float32`."""
     if rule.kind == "predicate":
         operands = [each for each in args if isinstance(each, (torch.Tensor, *NUMBERS))]
         return portanet_dtype(torch.result_type(operands[0], operands[:2][-1]))
     if rule.kind == "pointwise":
-        dtype = portanet_dtype(made.dtype)
-        return pn.uint8 if dtype is pn.bool else dtype.arithmetic
+        return portanet_dtype(made.dtype).arithmetic
     return None
 
 

@@ -53,11 +53,14 @@ def defer(op: pn.fuse, operands: Sequence[Any], results: Sequence[Place]) -> Non
 
 
 def flush() -> None:
-    if pending:
+    """`pending` empties only afterwards, so that another thread waits here rather than read what is not yet written."""
+    if pending and not mode.is_tracing:  # a trace's inputs were flushed before it began
         with _lock:
-            ops = pending.copy()
-            pending.clear()
-            _run(ops)
+            try:
+                if pending:
+                    _run(pending)
+            finally:
+                pending.clear()
 
 
 def _run(ops: Sequence[tuple[pn.fuse, Sequence[Any], Sequence[Place]]]) -> None:

@@ -16,7 +16,7 @@ _initialized = True  # or `checkpoint` would not save the generator's state
 
 
 @cache
-def _chosen() -> pn.Device:
+def chosen() -> pn.Device:
     """It is kept, since autograd's thread does not see this one's `pn.use_engine`."""
     torch.backends.mha.set_fastpath_enabled(False)  # that path needs nested tensors
     return pn.asarray(0).device
@@ -24,7 +24,7 @@ def _chosen() -> pn.Device:
 
 def on_engine() -> AbstractContextManager[Any]:
     """A `with` block in which portanet makes its tensors on this device."""
-    return pn.use_engine(_chosen())
+    return pn.use_engine(chosen())
 
 
 def is_available() -> bool:
@@ -33,7 +33,7 @@ def is_available() -> bool:
 
 
 def is_initialized() -> bool:
-    return bool(_chosen.cache_info().currsize)
+    return bool(chosen.cache_info().currsize)
 
 
 def device_count() -> int:
@@ -56,14 +56,14 @@ def device(device: Any) -> AbstractContextManager[None]:
 
 def get_device_name(device: Any = None) -> str:
     set_device(device)
-    return _chosen().info.name
+    return chosen().info.name
 
 
 def synchronize(device: Any = None) -> None:
     """Wait for all the work that is queued, and raise any error in it, such as a bad index."""
     set_device(device)
     deferral.flush()
-    pn.synchronize(_chosen())
+    pn.synchronize(chosen())
 
 
 # Memory, in bytes
@@ -72,7 +72,7 @@ def synchronize(device: Any = None) -> None:
 def _memory(device: Any) -> Any:
     set_device(device)
     deferral.flush()
-    return pn.memory_stats(_chosen())
+    return pn.memory_stats(chosen())
 
 
 def memory_allocated(device: Any = None) -> int:
@@ -90,12 +90,12 @@ def memory_reserved(device: Any = None) -> int:
 
 def reset_peak_memory_stats(device: Any = None) -> None:
     _memory(device)
-    pn.reset_peak_memory(_chosen())
+    pn.reset_peak_memory(chosen())
 
 
 def empty_cache() -> None:
     deferral.flush()
-    pn.empty_cache(_chosen())
+    pn.empty_cache(chosen())
 
 
 # Random numbers

@@ -19,8 +19,9 @@ def missing(op: AtenOp, *args: Any, **kwargs: Any) -> Any:
     name, setting = op._schema.name, os.environ.get(_SETTING) or "0"
     if setting not in ("0", "1"):
         raise ValueError(f"{_SETTING} is {setting!r}; set it to 1 or 0")
-    if setting == "0" or op.is_view:
-        remedy = "" if op.is_view else f", or set {_SETTING}=1 to have that done for you"
+    can_return = not op.is_view and "sparse" not in name  # the others' results could not come back to the device
+    if setting == "0" or not can_return:
+        remedy = f", or set {_SETTING}=1 to have that done for you" if can_return else ""
         raise NotImplementedError(f"the portanet device has no {op.name()}; run it on the CPU{remedy}")
     if name not in _warned:
         _warned.add(name)

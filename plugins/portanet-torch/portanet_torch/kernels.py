@@ -6,14 +6,13 @@ from typing import Any
 import torch
 from torch._decomp import decomposition_table
 
-from portanet_torch import calls, ops
+from portanet_torch import calls, ops  # noqa: F401 (importing `ops` fills the table)
 from portanet_torch.fallback import missing
+from portanet_torch.library import implement, implement_the_rest
 from portanet_torch.table import RULES, AtenOp, Rule, has_kernel, is_composite, outs, packet, packet_names
 from portanet_torch.tensors import DEVICE
 
-_KEY = "PrivateUse1"
 _TAKEN_FROM_OUT = ("dtype", "layout", "device", "pin_memory")
-_aten, _anything = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
 
 
 def register() -> None:
@@ -27,8 +26,8 @@ def register() -> None:
             if op not in rules and not is_composite(op) and (plain := _functional(op, functional)) in rules:
                 kernels[op] = _with_out(op, plain) if outs(op) else _in_place(plain, rules[plain])
     for op, kernel in kernels.items():
-        (_aten if op.namespace == "aten" else ops.composites.library).impl(op, kernel, _KEY)
-    _anything.fallback(missing, _KEY)
+        implement(op, kernel)
+    implement_the_rest(missing)
 
 
 def _is_of_use(op: Any) -> bool:

@@ -1,15 +1,15 @@
-"""Stands in for the allocators that PyTorch expects of a device, and which only C++ can give it."""
+"""Stands in for what only C++ can give PyTorch, such as allocators."""
 
 from typing import Any
 
 import torch
 
 import portanet as pn
+from portanet_torch.library import implement
 from portanet_torch.memory import Memory
 from portanet_torch.strides import row_major
+from portanet_torch.table import find
 from portanet_torch.tensors import NAME, storage_for
-
-_aten = torch.library.Library("aten", "IMPL")
 
 
 def register() -> None:
@@ -27,7 +27,15 @@ def register() -> None:
     storage_class.__new__ = staticmethod(new_storage)
     storage_class._write_file, storage_class._set_from_file = _write_file, _set_from_file
     # Scripts ask for pinned memory whatever the device. portanet stages its uploads by itself, so any memory will do.
-    _aten.impl("_pin_memory", lambda x, device=None: x.clone(), "CPU")
+    implement(find("_pin_memory"), lambda x, device=None: x.clone(), "CPU")
+    # Otherwise `Module.to` would make new parameters, which unties shared ones and leaves an optimizer with the old.
+    for key in "AutogradPrivateUse1", "PrivateUse1":
+        implement(find("_has_compatible_shallow_copy_type"), _can_swap_storages, key)
+    implement(find("_copy_from"), torch.library.fallthrough_kernel, "Negative")  # or resolving that bit would recurse
+
+
+def _can_swap_storages(x: torch.Tensor, other: torch.Tensor) -> bool:
+    return all(each.layout is torch.strided and each.device.type in ("cpu", NAME) for each in (x, other))
 
 
 def _write_file(storage: Any, *args: Any) -> Any:

@@ -163,3 +163,34 @@ def test_another_version_of_pytorch_that_fails_is_named():
     failed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, env=os.environ)
     assert "does not work with PyTorch 2.9.1" in failed.stderr
     assert "torch==2.13.*" in failed.stderr
+
+
+@pytest.mark.parametrize(
+    "compute",
+    [
+        lambda x: x.long().fill_(123456789.0),
+        lambda x: x.bool().fill_(0.5),
+        lambda x: x.bool().masked_fill(x < 1, 256),
+        lambda x: (x - 128).to(torch.int8).fmod(3),
+        lambda x: torch._neg_view(x) + torch._neg_view(x).clone(),
+        lambda x: torch.nn.functional.embedding(x.long(), x.outer(x), max_norm=1),
+    ],
+)
+def test_corner_cases(compute):
+    assert_close(compute(torch.arange(3.0, device=DEVICE)).cpu(), compute(torch.arange(3.0)))
+
+
+def test_the_default_dtype_is_followed(request):
+    x = torch.arange(3, device=DEVICE)
+    assert (x / 3).dtype is torch.float32
+    request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
+    torch.set_default_dtype(torch.float64)
+    assert (x / 3).dtype is torch.float64
+
+
+def test_it_is_pytorchs_accelerator():
+    x = torch.ones(1000, device=torch.accelerator.current_accelerator())
+    torch.accelerator.synchronize()
+    torch.accelerator.empty_cache()
+    assert x.device.type == DEVICE
+    assert torch.accelerator.max_memory_allocated() >= torch.accelerator.memory_allocated() > 0

@@ -1,6 +1,8 @@
 """Training, eager and compiled, follows the CPU's."""
 
 import copy
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -186,13 +188,74 @@ def test_a_compiled_function_is_fused_and_draws_anew():
 
 
 def test_a_graph_that_cannot_be_fused_says_so():
-    with pytest.warns(pn.PortanetWarning, match="op by op: it takes a tensor that is on cpu"):
+    with pytest.warns(pn.PortanetWarning, match="op by op: it takes a tensor that is on the CPU"):
         assert compiled(lambda x, at: x[at] + 1)(torch.arange(3, device=DEVICE), torch.tensor([2])).tolist() == [3]
 
 
 def test_a_setting_for_another_backend_is_refused():
     with pytest.raises(Exception, match="takes no mode"):
         compiled(torch.sin, mode="max-autotune")(torch.ones(1, device=DEVICE))
+
+
+def test_moving_a_model_keeps_its_parameters_and_their_ties():
+    model = nn.Sequential(nn.Embedding(4, 2), nn.Linear(2, 4))
+    tied = model[1].weight = model[0].weight
+    for device in DEVICE, "cpu":
+        assert model.to(device)[0].weight is model[1].weight is tied
+        assert tied.device.type == device
+
+
+def test_torch_func_passes_through_the_fused_ops():
+    def derivatives(x):
+        def function(x):
+            x = F.layer_norm(F.max_pool2d(x, 2), (3,))
+            return F.scaled_dot_product_attention(x, x, x).pow(3).sum()
+
+        found = torch.func.jvp(function, (x[0],), (x[1],))[1], torch.func.vmap(torch.func.grad(function))(x)
+        return [each.cpu() for each in found]
+
+    x = torch.randn(2, 1, 6, 6)
+    assert_close(derivatives(x.to(DEVICE)), derivatives(x), rtol=1e-4, atol=1e-4)
+
+
+def test_weight_norm_trains():
+    given = nn.utils.parametrizations.weight_norm(nn.Conv1d(2, 3, 2)), torch.randn(4, 2, 3)
+    assert_close(trained(*given, DEVICE, torch.optim.SGD, lr=1), trained(*given, "cpu", torch.optim.SGD, lr=1))
+
+
+def test_threads_see_their_own_deferred_ops():
+    def count(_):
+        x, seen = torch.zeros(2, device=DEVICE), []
+        for _ in range(100):
+            torch._foreach_add_([x], 1.0)
+            seen.append(torch._foreach_mul([x], 1.0)[0][0].item())
+        return seen
+
+    interval = sys.getswitchinterval()
+    try:
+        sys.setswitchinterval(1e-5)
+        with ThreadPoolExecutor(2) as pool:
+            assert list(pool.map(count, range(2))) == [list(range(1, 101))] * 2
+    finally:
+        sys.setswitchinterval(interval)
+
+
+def test_a_draw_on_the_cpu_is_not_frozen_into_a_compiled_graph():
+    function, x = compiled(lambda x: x + torch.randn(2).to(x.device)), torch.ones(2, device=DEVICE)
+    with pytest.warns(pn.PortanetWarning, match="draws random numbers on the CPU"):
+        assert not torch.equal(function(x), function(x))
+
+
+def test_a_graph_may_break_and_take_a_float_that_changes():
+    function, x = compiled(lambda x, factor: x[x > 0].sum() * factor), torch.tensor([-1.0, 1.0], device=DEVICE)
+    assert [function(x, factor).item() for factor in (0.5, 1.5, 2.5)] == [0.5, 1.5, 2.5]
+
+
+def test_a_compiled_checkpoint_keeps_its_mask():
+    x = torch.ones(100, device=DEVICE, requires_grad=True)
+    y = compiled(lambda x: checkpoint(lambda x: F.dropout(x) * x, x, use_reentrant=False))(x)
+    y.sum().backward()
+    assert torch.equal(x.grad, 2 * y)
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 from portanet_torch.ops import (  # noqa: F401
     composites,
     convolution,
+    ctc,
     elementwise,
     indexing,
     norms,

@@ -12,18 +12,17 @@ from torch._prims_common import suggest_memory_format
 import portanet as pn
 from portanet import Tensor
 from portanet.nn import functional as F
+from portanet_torch.library import OURS, implement
+from portanet_torch.ops.shared import per_axis, pulled_back
 from portanet_torch.table import find, lowering
-
-library = torch.library.Library("portanet", "DEF")
-_aten = torch.library.Library("aten", "IMPL")
 
 
 def _define(
     name: str, arguments: str, function: Callable[..., Tensor], like: Callable[..., Any], pieces: Callable[..., Any]
 ) -> Any:
-    """`like` makes an empty result, and `pieces` computes it from other ops, for derivatives beyond the first."""
-    library.define(f"{name}({arguments}) -> Tensor")
-    library.define(f"{name}_backward(Tensor grad, int[] wanted, {arguments}) -> Tensor[]")
+    """`like` makes an empty result, and `pieces` computes it from other ops, for the other kinds of derivative."""
+    OURS.define(f"{name}({arguments}) -> Tensor")
+    OURS.define(f"{name}_backward(Tensor grad, int[] wanted, {arguments}) -> Tensor[]")
     forward_op, backward_op = find(f"portanet::{name}"), find(f"portanet::{name}_backward")
 
     def gradients(grad: Tensor, wanted: Sequence[int], *args: Any) -> Any:
@@ -31,8 +30,7 @@ def _define(
             replaced = dict(zip(wanted, chosen, strict=True))
             return function(*[replaced.get(at, each) for at, each in enumerate(args)])
 
-        out, pullback = pn.vjp(of_the_wanted, *[args[at] for at in wanted])
-        return pullback(pn.astype(grad, out.dtype).reshape(out.shape))
+        return pulled_back(of_the_wanted, grad, *[args[at] for at in wanted])
 
     def save(ctx: Any, inputs: Sequence[Any], output: torch.Tensor) -> None:
         ctx.save_for_backward(*[each if torch.is_tensor(each) else None for each in inputs])
@@ -50,16 +48,21 @@ def _define(
 
     lowering(forward_op.name())(function)
     lowering(backward_op.name())(gradients)
-    torch.library.register_fake(forward_op, like, lib=library)
-    torch.library.register_fake(backward_op, lambda _, at, *args: [torch.empty_like(args[i]) for i in at], lib=library)
-    torch.library.register_autograd(forward_op, backward, setup_context=save, lib=library)
-    return forward_op
+    torch.library.register_fake(forward_op, like, lib=OURS)
+    torch.library.register_fake(backward_op, lambda _, at, *args: [torch.empty_like(args[i]) for i in at], lib=OURS)
+    torch.library.register_autograd(forward_op, backward, setup_context=save, lib=OURS)
+    return lambda *args: (pieces if _is_transformed() else forward_op)(*args)
+
+
+def _is_transformed() -> bool:
+    """Whether `torch.func` or forward mode is at work. Neither can use an op that has only a backward pass."""
+    return bool(torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0)
 
 
 def _replaces(name: str) -> Callable[[Callable[..., Any]], None]:
     def register(function: Callable[..., Any]) -> None:
         for key in "AutogradPrivateUse1", "PrivateUse1":  # `inference_mode` skips the first
-            _aten.impl(name, function, key)
+            implement(find(name), function, key)
 
     return register
 
@@ -120,7 +123,8 @@ def _scaled_dot_product_attention(
         raise RuntimeError(
             f"attention's query, key and value must have one dtype, not {q.dtype}, {k.dtype} and {v.dtype}"
         )
-    key = torch.randint(2**32, (2,), device=q.device) if 0 < p < 1 else None  # the backward pass needs the same one
+    # The backward pass drops the same scores by this key.
+    key = torch.randint(2**32, (2,), device=q.device) if 0 < p < 1 and not _is_transformed() else None
     return _attention(q, k, v, mask, key, p, causal, scale, enable_gqa)
 
 
@@ -154,10 +158,7 @@ def _cross_entropy_loss(
 
 
 def _max_pool(x: Tensor, size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool) -> Tensor:
-    size, stride, padding, dilation = (
-        each[0] if len(each) == 1 else each for each in (size, stride or size, padding, dilation)
-    )
-    return F.max_pool2d(x, size, stride, padding, dilation, ceil_mode)
+    return F.max_pool2d(x, *map(per_axis, (size, stride or size, padding, dilation)), ceil_mode=ceil_mode)
 
 
 def _pooled(*args: Any) -> Any:
@@ -211,8 +212,24 @@ _group = _define(
     "group_norm", f"Tensor x, int groups, {_AFFINE}", F.group_norm, _contiguous_either_way, _pieces("group_norm")
 )
 
-_replaces("rms_norm")(lambda x, shape, weight=None, eps=None: _rms(x, shape, weight, eps))
-_replaces("layer_norm")(lambda x, shape, weight=None, bias=None, eps=1e-5, _=True: _layer(x, shape, weight, bias, eps))
-_replaces("group_norm")(
-    lambda x, groups, weight=None, bias=None, eps=1e-5, _=True: _group(x, groups, weight, bias, eps)
-)
+
+def _norm(name: str, fused: Callable[..., Any], *args: Any) -> Any:
+    """portanet refuses a negative eps, which PyTorch takes."""
+    return (_pieces(name) if (args[-1] or 0) < 0 else fused)(*args)
+
+
+@_replaces("rms_norm")
+def _pytorchs_rms_norm(x: Any, shape: Any, weight: Any = None, eps: float | None = None) -> Any:
+    return _norm("rms_norm", _rms, x, shape, weight, eps)
+
+
+@_replaces("layer_norm")
+def _layer_norm(x: Any, shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5, cudnn: bool = True) -> Any:
+    return _norm("layer_norm", _layer, x, shape, weight, bias, eps)
+
+
+@_replaces("group_norm")
+def _group_norm(
+    x: Any, groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5, cudnn: bool = True
+) -> Any:
+    return _norm("group_norm", _group, x, groups, weight, bias, eps)

@@ -33,8 +33,6 @@ _ARITHMETIC: dict[str, Callable[..., Tensor]] = {
     "fill": lambda x, value: value,
     "fmax": lambda x, y: pn.where((x != x) | (y > x), y, x),
     "fmin": lambda x, y: pn.where((x != x) | (y < x), y, x),
-    "fmod": lambda x, y: pn.where(x < 0, -(abs(x) % abs(y)), abs(x) % abs(y)) if x.dtype is not pn.uint8 else x % y,
-    "hardshrink_backward": lambda grad, x, limit: pn.where(abs(x) <= limit, 0, grad),
     "hardtanh": pn.clip,
     "leaky_relu": lambda x, slope: pn.where(x > 0, x, x * slope),
     "lerp": lambda a, b, t: pn.where(abs(t) < 0.5, a + t * (b - a), b - (b - a) * (1 - t)),
@@ -44,12 +42,9 @@ _ARITHMETIC: dict[str, Callable[..., Tensor]] = {
     "relu": lambda x: pn.maximum(x, 0),
     "round.default": pn.round,
     "rsub": lambda x, y, alpha: y - _scaled(x, alpha),
-    "sgn": lambda x: pn.astype(x > 0, x.dtype) - pn.astype(x < 0, x.dtype),
     "sigmoid": F.sigmoid,
     "sigmoid_backward": lambda grad, y: grad * (1 - y) * y,
-    "sign": lambda x: pn.astype(x > 0, x.dtype) - pn.astype(x < 0, x.dtype),
     "silu": F.silu,
-    "softshrink_backward": lambda grad, x, limit: pn.where(abs(x) <= limit, 0, grad),
     "sub": lambda x, y, alpha: x - _scaled(y, alpha),
     "tanh_backward": lambda grad, y: grad * (1 - y * y),
     "threshold_backward": lambda grad, x, threshold: pn.where(x <= threshold, 0, grad),
@@ -96,6 +91,13 @@ def _divide(x: Tensor, y: Tensor, rounding: str | None = None) -> Tensor:
     return x // y + pn.astype((x % y != 0) & ((x < 0) != (y < 0)), x.dtype)
 
 
+@pointwise("fmod")
+def _truncated_remainder(x: Tensor, y: Tensor) -> Tensor:
+    return pn.copysign(abs(x) % abs(y), x) if x.dtype.is_float else x - _divide(x, y, "trunc") * y
+
+
+pointwise("sgn", "sign")(lambda x: pn.astype(x > 0, x.dtype) - pn.astype(x < 0, x.dtype))
+pointwise("hardshrink_backward", "softshrink_backward")(lambda grad, x, limit: pn.where(abs(x) <= limit, 0, grad))
 pointwise("pow.Tensor_Tensor", "pow.Scalar")(pn.pow)
 
 

@@ -49,6 +49,13 @@ def _embedding_backward(grad: Tensor, indices: Tensor, rows: int, padding: int, 
     return found
 
 
+@direct("embedding_renorm_.default")
+def _renormalize_rows(weight: torch.Tensor, indices: torch.Tensor, largest: float, p: float) -> torch.Tensor:
+    rows = weight[indices]
+    norms = torch.linalg.vector_norm(rows, p, -1, keepdim=True)
+    return weight.index_put_((indices,), torch.where(norms > largest, rows * (largest / (norms + 1e-7)), rows))
+
+
 # Scatters
 
 _COMBINATIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {

@@ -52,3 +52,12 @@ for _name in (
     "_safe_softmax",
 ):
     decomposition(_name)(torch._decomp.decomposition_table[find(_name)])
+
+
+@decomposition("_weight_norm_interface_backward")
+def _weight_norm_backward(grad: Any, v: Any, g: Any, norms: Any, dim: int) -> tuple[Any, Any]:
+    """Of w = g · v / ‖v‖, where the norm is over every axis but `dim`."""
+    others = [axis for axis in range(v.ndim) if axis != dim % v.ndim]
+    norms, products = norms.reshape(g.shape), grad * v
+    along = (products.sum(others, keepdim=True) if others else products) / norms
+    return (g / norms * (grad - v * (along / norms))).to(v.dtype), along.to(g.dtype)

@@ -80,7 +80,7 @@ def _adam(
     found_inf: torch.Tensor | None = None,
 ) -> None:
     def update(parameter: Any, grad: Any, mean: Any, square: Any, *others: Any) -> Tensors:
-        slope, step = -grad if maximize else grad, others[-1]
+        slope, step = -grad if maximize else grad, _converted(others[-1], dtype=parameter.dtype)
         if weight_decay and is_decoupled:
             parameter = parameter * (1 - lr * weight_decay)
         elif weight_decay:

@@ -70,7 +70,8 @@ def _fitted(x: torch.Tensor, storage: Any, layout: Layout) -> torch.Tensor:
         deferral.flush()
         memory = memory_of(point_at(x, storage, row_major((0,))))
         memory.resize(max(nbytes, memory.nbytes))
-        storage = storage_for(memory)
+        storage, smaller = storage_for(memory), storage
+        storage.smaller = smaller  # `deferral` takes a memory to be in use while its storage is
     return point_at(x, storage, layout)
 
 
@@ -95,6 +96,10 @@ def _copy(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
         return target
     if source.is_meta:
         raise NotImplementedError("Cannot copy out of meta tensor; no data!")
+    if source.is_neg() or target.is_neg():  # a lazy sign, which PyTorch leaves to the copy
+        plain_source, plain_target = (torch._neg_view(x) if x.is_neg() else x for x in (source, target))
+        _copy(plain_target, plain_source if source.is_neg() == target.is_neg() else -plain_source)
+        return target
     if target.is_cpu:
         return target.copy_(_download(source))
     require_distinct_elements(target)
@@ -106,14 +111,14 @@ def _copy(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
     # Sharing a buffer costs nothing, but a slice would keep all of it alive.
     is_whole = source.shape == target.shape and covers(layout_of(source), memory_of(source).nbytes // source.itemsize)
     dtype = portanet_dtype(target.dtype)
-    converted = value.copy() if is_whole and dtype is value.dtype else _converted(value, dtype=dtype)
+    converted = value.copy() if is_whole and dtype is value.dtype else _copied(value, dtype=dtype)
     del value
     write(target, converted)
     return target
 
 
 @pn.fuse
-def _converted(x: pn.Tensor, *, dtype: pn.DType) -> pn.Tensor:
+def _copied(x: pn.Tensor, *, dtype: pn.DType) -> pn.Tensor:
     if x.dtype.is_float and dtype.is_integer and dtype.itemsize < 8:  # PyTorch wraps where portanet would saturate
         x = pn.astype(x, pn.int64)
     return pn.where(
@@ -132,7 +137,7 @@ def _as_strided_scatter(x: torch.Tensor, source: torch.Tensor, *layout: Any) -> 
     return copy
 
 
-direct("_efficientzerotensor")(torch.zeros)
+direct("_efficientzerotensor")(lambda shape, **options: torch.zeros(shape, **options))
 
 
 @direct("record_stream.default")
