@@ -30,6 +30,7 @@ for _axes in 1, 2, 3:
 
 def _antialiased(x: Tensor, size: Sequence[int], align_corners: bool, *factors: float | None, radius: int) -> Tensor:
     """Pillow's resampling: a triangle or a cubic, stretched by the step if it shrinks, and normalized."""
+    is_float, x = x.dtype.is_float, pn.astype(x, x.dtype.arithmetic if x.dtype.is_float else pn.float32)
     for axis, count, factor in zip((2, 3), size, factors, strict=True):
         length = x.shape[axis]
         step = (
@@ -47,7 +48,7 @@ def _antialiased(x: Tensor, size: Sequence[int], align_corners: bool, *factors: 
         weights = pn.where((t < radius) & (taps >= 0) & (taps < length), curve, 0)
         taken = pn.take(x, pn.astype(pn.clip(taps, 0, length - 1), pn.int64), axis=axis)
         x = (taken * (weights / weights.sum(1, keepdims=True)).reshape(*taps.shape, *[1] * (3 - axis))).sum(axis + 1)
-    return x
+    return x if is_float else pn.round(x)
 
 
 for _name, _radius in ("_upsample_bilinear2d_aa", 1), ("_upsample_bicubic2d_aa", 2):
