@@ -269,7 +269,7 @@ def opencl():
     [
         (lambda x: F.scaled_dot_product_attention(x, x, x), (2, 2, 32, 16), "attention", 8),
         (lambda x: F.conv2d(x, x[:, :, :3, :3]), (16, 16, 8, 8), "contraction", 16),
-        (lambda x: F.layer_norm(x, (32,)), (8, 32), "row", 2),
+        (lambda x: F.layer_norm(x, (32,)), (8, 32), "row", 3),  # the backward pass finds the statistics again
         (lambda x: F.cross_entropy(x, torch.tensor([1, 0]).to(DEVICE)), (2, 32), "row", 6),
     ],
     ids=["attention", "convolution", "layer_norm", "cross_entropy"],

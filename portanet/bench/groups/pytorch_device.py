@@ -30,9 +30,9 @@ def rows(shapes: Shapes) -> Iterator[Row]:
     yield Row("torch-small-ops", f"{_ADDITIONS:,} additions of 16 elements, queued, and one wait", cases)
     labels = {f"{steps:,} steps": steps for steps in (_EARLY, _LATE)}
     check = _like(partial(_training, _SMALL, batch))
-    cases = [BenchCase(label, _OURS, partial(_peak, batch, steps), check, "fresh") for label, steps in labels.items()]
+    cases = [BenchCase(label, _OURS, partial(_peak, batch, steps), check, "warm") for label, steps in labels.items()]
     early, late = labels
-    title = "the process's peak memory while it trains a small BERT eagerly"
+    title = "the peak memory of a process that trains a small BERT eagerly, with its kernels built already"
     yield Row("torch-memory", title, cases, [Target(late, "cost", 1.02, [early])], unit="bytes")
 
 

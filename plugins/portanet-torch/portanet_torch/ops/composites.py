@@ -158,7 +158,7 @@ def _cross_entropy_loss(
 
 
 def _max_pool(x: Tensor, size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool) -> Tensor:
-    return F.max_pool2d(x, *map(per_axis, (size, stride or size, padding, dilation)), ceil_mode=ceil_mode)
+    return F.max_pool2d(x, per_axis(size), per_axis(stride or size), per_axis(padding), per_axis(dilation), ceil_mode)
 
 
 def _pooled(*args: Any) -> Any:
