@@ -27,7 +27,8 @@ def rows(shapes: Shapes) -> Iterator[Row]:
     title = f"the logits of a ResNet-50, for 224×224 images at batch {images}"
     yield _beside_torch("torch-resnet50", title, partial(_classifying, images))
     cases = [BenchCase(name, name, _adding, _like(_adding)) for name in (_OURS, "torch")]
-    yield Row("torch-small-ops", f"{_ADDITIONS:,} additions of 16 elements, queued, and one wait", cases)
+    title = f"{_ADDITIONS:,} additions of 16 elements, queued, and one wait"
+    yield Row("torch-small-ops", title, cases, [Target(_OURS, "cost", 50, ["torch"])])  # 60 µs, beside 1.2
     labels = {f"{steps:,} steps": steps for steps in (_EARLY, _LATE)}
     check = _like(partial(_training, _SMALL, batch))
     cases = [BenchCase(label, _OURS, partial(_peak, batch, steps), check, "warm") for label, steps in labels.items()]
