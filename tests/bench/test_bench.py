@@ -262,11 +262,12 @@ def test_the_json_has_the_machine_the_figures_and_a_profile(capsys):
 
 @pytest.mark.long
 def test_every_row_runs_and_agrees_with_pytorch_and_numpy(capsys, torch):
-    fresh = {"startup", "footprint", "scaling"}  # dozens of processes, so one row of each kind will do
+    fresh = {"startup", "footprint", "scaling", "lengths"}  # dozens of processes, so one row of each kind will do
     names = [
         *(groups.GROUPS.keys() - fresh - {"ranks", "pytorch"}),
         "gpt-first",
         "cnn-footprint",
+        "lengths-steps",
         "mlp-scaling",
         "mlp-compiling",
     ]

@@ -122,7 +122,7 @@ def test_pocl_on_older_processors(start, work_out, instructions, processor, vect
     [
         pytest.param(CPU, [], id="cpu"),
         pytest.param(CPU, ["--any-shape", "--vector-bytes=32", "--most-cached=0"], id="cpu-any-shape"),
-        pytest.param(GPU, ["--max-group-size=128"], id="gpu"),
+        pytest.param(GPU, ["--max-group-size=128"], id="gpu", marks=EXHAUSTIVE),
     ],
 )
 def test_intel(work_out, variables, options):
@@ -167,7 +167,9 @@ assert last.command_execution_status == cl.command_execution_status.COMPLETE
         pytest.param("--uninitialized --max-wgsize 1", GPU, FAMILIES, id="groups-of-1", marks=EXHAUSTIVE),
         pytest.param("", CPU, ["--vector-bytes=16", "--compute-units=8"], id="neon"),
         pytest.param("", CPU, ["--vector-bytes=32", "--any-shape"], id="avx2"),
-        pytest.param("--local-mem-size 262144", CPU, ["--vector-bytes=64", "--compute-units=2"], id="avx512"),
+        pytest.param(
+            "--local-mem-size 262144", CPU, ["--vector-bytes=64", "--compute-units=2"], id="avx512", marks=EXHAUSTIVE
+        ),
     ],
 )
 def test_oclgrind(simulate, device, variables, options):
