@@ -22,8 +22,8 @@ import portanet as pn
 from portanet_torch.device import chosen, on_engine
 from portanet_torch.memory import Memory, tracing
 from portanet_torch.ops.convolution import arrange_filters
-from portanet_torch.strides import Layout, covers, dense_strides, order_of, repeats
-from portanet_torch.tensors import DEVICE, layout_of, memory_of, read, storage_for, view_of, wrap
+from portanet_torch.strides import Layout, dense_strides, order_of, repeats
+from portanet_torch.tensors import DEVICE, fills_its_storage, layout_of, memory_of, read, storage_for, view_of, wrap
 
 aten = torch.ops.aten
 
@@ -137,7 +137,7 @@ class _CompiledGraph:
         if self._obstacle:
             raise pn.errors.TraceError(self._obstacle)
         for x in given if self._reads_storage else ():
-            if torch.is_tensor(x) and not x.is_cpu and not covers(layout_of(x), memory_of(x).nbytes // x.itemsize):
+            if torch.is_tensor(x) and not x.is_cpu and not fills_its_storage(x):
                 raise pn.errors.TraceError("it calls as_strided, and takes only a part of a storage")
 
     def _run(self, given: list[Any]) -> list[Any]:

@@ -71,6 +71,10 @@ def layout_of(x: torch.Tensor) -> Layout:
     return x.shape, x.stride(), x.storage_offset()
 
 
+def fills_its_storage(x: torch.Tensor) -> bool:
+    return covers(layout_of(x), memory_of(x).nbytes // x.itemsize)
+
+
 def read(x: torch.Tensor) -> pn.Tensor:
     """Its values. The caller must not write to them."""
     deferral.flush()

@@ -7,6 +7,7 @@ from typing import Any
 import portanet as pn
 from portanet import Tensor
 from portanet.nn import functional as F
+from portanet_torch.ops.shared import pulled_back
 from portanet_torch.results import Result
 from portanet_torch.table import lowering, pointwise, predicate
 
@@ -121,8 +122,8 @@ def _gelu(x: Tensor, approximate: Any) -> Tensor:
     return F.gelu(x, approximate=approximate)
 
 
-pointwise("gelu_backward")(lambda grad, x, approximate: pn.vjp(lambda x: _gelu(x, approximate), x)[1](grad)[0])
-pointwise("silu_backward.default")(lambda grad, x: pn.vjp(F.silu, x)[1](grad)[0])
+pointwise("gelu_backward")(lambda grad, x, approximate: pulled_back(lambda x: _gelu(x, approximate), grad, x)[0])
+pointwise("silu_backward.default")(lambda grad, x: pulled_back(F.silu, grad, x)[0])
 
 # Factories
 

@@ -10,6 +10,7 @@ from portanet import Tensor
 from portanet.nn import functional as F
 from portanet_torch import calls
 from portanet_torch.ops.reductions import positions_along, scanned, with_an_axis
+from portanet_torch.ops.shared import pulled_back
 from portanet_torch.table import Rule, decomposition, direct, find, lowering
 from portanet_torch.tensors import DEVICE, read, wrap
 
@@ -43,9 +44,8 @@ def _embedding_backward(grad: Tensor, indices: Tensor, rows: int, padding: int, 
     if by_frequency:
         grad = grad / pn.scatter_add(pn.zeros(rows), indices, pn.ones(indices.shape))[indices][:, None]
     table = pn.zeros((rows, grad.shape[1]), dtype=grad.dtype)
-    found: Tensor = pn.vjp(lambda table: F.embedding(indices, table, None if padding < 0 else padding), table)[1](grad)[
-        0
-    ]
+    skipped = None if padding < 0 else padding
+    found: Tensor = pulled_back(lambda table: F.embedding(indices, table, skipped), grad, table)[0]
     return found
 
 

@@ -6,6 +6,7 @@ import torch
 
 import portanet as pn
 from portanet import Tensor
+from portanet_torch.ops.shared import pulled_back
 from portanet_torch.table import decomposition, lowering
 
 
@@ -38,7 +39,7 @@ lowering("_cdist_forward")(lambda a, b, p, mode: _distances(a, b, p))
 @lowering("_cdist_backward")
 def _distances_backward(grad: Tensor, a: Tensor, b: Tensor, p: float, distances: Tensor) -> Any:
     batch = pn.broadcast_to(a, (*grad.shape[:-1], a.shape[-1]))
-    return pn.vjp(lambda a: _distances(a, b, p), batch)[1](grad)[0] if grad.size else None
+    return pulled_back(lambda a: _distances(a, b, p), grad, batch)[0] if grad.size else None
 
 
 @decomposition("_pdist_forward")

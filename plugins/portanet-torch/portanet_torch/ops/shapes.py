@@ -5,6 +5,7 @@ from typing import Any
 
 import portanet as pn
 from portanet import Tensor
+from portanet_torch.ops.shared import pulled_back
 from portanet_torch.results import Result
 from portanet_torch.table import lowering
 
@@ -39,7 +40,7 @@ for _kind, _mode in ("reflection", "reflect"), ("replication", "edge"):
     _names = [f"{_kind}_pad{axes}d" for axes in (1, 2, 3)]
     lowering(*_names)(lambda x, amounts, mode=_mode: _padded(x, amounts, mode))
     lowering(*[f"{name}_backward" for name in _names])(
-        lambda grad, x, amounts, mode=_mode: pn.vjp(lambda x: _padded(x, amounts, mode), x)[1](grad)[0]
+        lambda grad, x, amounts, mode=_mode: pulled_back(lambda x: _padded(x, amounts, mode), grad, x)[0]
     )
 
 

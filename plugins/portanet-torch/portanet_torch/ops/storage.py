@@ -9,11 +9,12 @@ import portanet as pn
 from portanet_torch import deferral
 from portanet_torch.device import on_engine, set_device
 from portanet_torch.dtypes import as_array, portanet_dtype
-from portanet_torch.strides import Layout, covers, extent, row_major
+from portanet_torch.strides import Layout, extent, row_major
 from portanet_torch.table import direct, find
 from portanet_torch.tensors import (
     ON_HOST,
     allocate,
+    fills_its_storage,
     layout_of,
     memory_of,
     point_at,
@@ -109,7 +110,7 @@ def _copy(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
         return target
     value = read(source.expand(target.shape) if source.shape != target.shape else source)
     # Sharing a buffer costs nothing, but a slice would keep all of it alive.
-    is_whole = source.shape == target.shape and covers(layout_of(source), memory_of(source).nbytes // source.itemsize)
+    is_whole = source.shape == target.shape and fills_its_storage(source)
     dtype = portanet_dtype(target.dtype)
     converted = value.copy() if is_whole and dtype is value.dtype else _copied(value, dtype=dtype)
     del value
