@@ -1,8 +1,8 @@
 """The element types, and how two of them combine."""
 
+from importlib import import_module
 from typing import Any, Literal, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 from portanet.errors import DTypeError
@@ -36,8 +36,8 @@ class DType:
 
     @property
     def limits(self) -> Any:
-        """NumPy's `finfo` or `iinfo`, which for `bfloat16` only ml_dtypes knows."""
-        describe: Any = ml_dtypes.finfo if self.is_float else np.iinfo
+        """NumPy's `finfo` or `iinfo`."""
+        describe: Any = np.finfo if self.is_float else np.iinfo
         return describe(self.numpy)
 
     def __str__(self) -> str:
@@ -50,6 +50,25 @@ class DType:
         return as_dtype, (self.name,)
 
 
+class _BFloat16(DType):
+    """NumPy has it from ml_dtypes, which takes most of a second to import, and so waits until it is needed."""
+
+    __slots__ = ()
+
+    def __init__(self) -> None:
+        self.name, self.itemsize, self.kind = "bfloat16", 2, "float"
+
+    def __getattr__(self, name: str) -> Any:
+        if name != "numpy":
+            raise AttributeError(f"'DType' object has no attribute {name!r}")
+        self.numpy = np.dtype(import_module("ml_dtypes").bfloat16)
+        return self.numpy
+
+    @property
+    def limits(self) -> Any:
+        return import_module("ml_dtypes").finfo(self.numpy)
+
+
 bool_ = DType(np.bool_, "bool")
 int8 = DType(np.int8, "int")
 int16 = DType(np.int16, "int")
@@ -60,7 +79,7 @@ uint16 = DType(np.uint16, "uint")
 uint32 = DType(np.uint32, "uint")
 uint64 = DType(np.uint64, "uint")
 float16 = DType(np.float16, "float")
-bfloat16 = DType(ml_dtypes.bfloat16, "float")
+bfloat16: DType = _BFloat16()
 float32 = DType(np.float32, "float")
 float64 = DType(np.float64, "float")
 

@@ -49,7 +49,7 @@ class _DLManagedTensorVersioned(ctypes.Structure):
 
 def export_copy(array: NDArray[Any], max_version: tuple[int, int] | None) -> Any:
     """A capsule that owns `array`, which nothing else may hold."""
-    is_bfloat = array.dtype == bfloat16.numpy
+    is_bfloat = array.dtype.name == bfloat16.name
     array = array.view(np.uint16) if is_bfloat else array
     capsule = array.__dlpack__() if max_version is None else array.__dlpack__(max_version=max_version)
     if (managed := _versioned(capsule)) is not None:

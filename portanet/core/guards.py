@@ -2,19 +2,24 @@
 
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterable
+from itertools import chain, repeat
 from operator import call, is_
-from types import MappingProxyType, MethodType
+from types import MappingProxyType, MethodType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from portanet.core.containers import container_kind, items_of
+from portanet.core.locations import ABSENT
 from portanet.core.snapshot import MOST_ITEMS, ById, snapshot
 
 BUILT_IN_CONTAINERS = dict, list, tuple, set, frozenset, MappingProxyType
 
 _BY_VALUE = type(None), bool, int, float, complex, str, bytes, range, slice, np.generic, np.dtype
 _CHANGEABLE = object()
+
+ATTRIBUTE_CHANGES = SimpleNamespace(count=0)
+"""Grows whenever an attribute of a module or an optimizer is set or deleted."""
 
 
 class _Contents(NamedTuple):
@@ -25,6 +30,16 @@ class _Contents(NamedTuple):
     is_by_parts: bool = True
     """Whether it is enough to compare those keys and items by identity. It is not for a NumPy array."""
     is_large: bool = False
+
+
+class Attribute(NamedTuple):
+    """Reads an object's own attribute, for a guard."""
+
+    attributes: dict[str, Any]
+    name: str
+
+    def __call__(self) -> Any:
+        return self.attributes.get(self.name, ABSENT)
 
 
 class Guard:
@@ -79,8 +94,9 @@ class Guards:
         self._partition()
 
     def first_broken(self) -> str | None:
-        reads, values, others = self._fast_path
-        are_identical = all(map(is_, map(call, reads), values))
+        attributes, names, reads, values, others = self._fast_path
+        now = chain(map(dict.get, attributes, names, repeat(ABSENT)), map(call, reads))
+        are_identical = all(map(is_, now, values))
         for guard in others if are_identical else self._all:
             if not guard.holds():
                 return guard.label
@@ -88,10 +104,22 @@ class Guards:
             self._partition()
         return None
 
+    def hold_apart_from_attributes(self) -> bool:
+        _, names, reads, values, others = self._fast_path
+        return all(map(is_, map(call, reads), values[len(names) :])) and all(guard.holds() for guard in others)
+
     def _partition(self) -> None:
+        """Into flat lists. A large model has evicted all this from the cache, so each object touched costs a miss."""
         fixed = [guard for guard in self._all if guard.fixed_value is not _CHANGEABLE]
-        others = [guard for guard in self._all if guard.fixed_value is _CHANGEABLE]
-        self._fast_path = [guard.read for guard in fixed], [guard.fixed_value for guard in fixed], others
+        fixed.sort(key=lambda guard: not isinstance(guard.read, Attribute))
+        places = [guard.read for guard in fixed if isinstance(guard.read, Attribute)]
+        self._fast_path = (
+            [place.attributes for place in places],
+            [place.name for place in places],
+            [guard.read for guard in fixed[len(places) :]],
+            [guard.fixed_value for guard in fixed],
+            [guard for guard in self._all if guard.fixed_value is _CHANGEABLE],
+        )
 
 
 def parts_of(container: Any) -> list[Any]:

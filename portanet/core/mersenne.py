@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping
 from fractions import Fraction
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -14,13 +13,6 @@ from portanet.errors import ArgumentError, DTypeError
 
 Array: TypeAlias = NDArray[Any]
 
-# Half precision is drawn in float32 and rounded.
-_ARITHMETIC: dict[np.dtype[Any], type[np.floating[Any]]] = {
-    np.dtype(np.float16): np.float32,
-    np.dtype(ml_dtypes.bfloat16): np.float32,
-    np.dtype(np.float32): np.float32,
-    np.dtype(np.float64): np.float64,
-}
 _STATE_WORDS = 624
 _WIDE_RANGE = 2**28  # from here on, the remainder of a single word would be noticeably biased
 _BLOCK = 16  # normals are made this many at a time
@@ -164,9 +156,10 @@ def _fault_in(state: object) -> str | None:
 
 
 def _arithmetic(op: str, dtype: np.dtype[Any]) -> type[np.floating[Any]]:
-    if dtype not in _ARITHMETIC:
+    """Half precision is drawn in `float32` and rounded."""
+    if dtype.name not in ("float16", "bfloat16", "float32", "float64"):
         raise DTypeError(f"{op}: cannot draw {dtype}; use float16, bfloat16, float32 or float64")
-    return _ARITHMETIC[dtype]
+    return np.float64 if dtype.itemsize == 8 else np.float32
 
 
 def _fill(values: Array, draw: Callable[[int], Array]) -> Array:

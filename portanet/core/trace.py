@@ -96,6 +96,7 @@ class Trace(Interpreter):
         self.guards: dict[Hashable, Guard] = {}
         self.outside = OutsideReads()
         self.operands: list[tuple[Callable[[], Any], DType]] = []  # in the order of `scalars`
+        self.follows_variables = False  # whether a probe looks in a global or a closure
         self.cells: dict[Hashable, Cell] = {}
         self.created: dict[int, object] = {}  # objects made by the recorded code, which it may change freely
         self._seen: dict[int, int] = {}
@@ -249,7 +250,7 @@ class Trace(Interpreter):
         def locate(arguments: Sequence[Tensor], found: Sequence[Any]) -> Tensor | None:
             return now if isinstance(now := read(), Tensor) else None
 
-        label = f"the shape or layout of {guard.label}"
+        label, self.follows_variables = f"the shape or layout of {guard.label}", True
         if (number := self._capturing_probes.pop(id(tensor), None)) is not None:
             self.probes[number] = replace(self.probes[number], locate=locate, label=label)
         else:

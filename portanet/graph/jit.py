@@ -57,11 +57,27 @@ def jit(fn: Callable[P, R], *, specialize: bool | None = None) -> Callable[P, R]
 
     def compiled(*args: P.args, **kwargs: P.kwargs) -> R:
         is_symbolic = Symbol.is_in_use and holds_symbol((*args, *kwargs.values()))
-        if scope.interpreters or scope.detector or is_symbolic or not settings.jit_enabled():
+        if is_symbolic or runs_plainly():
             return fn(*args, **kwargs)
-        return cast(R, recordings.call(args, kwargs))
+        recording, found = recordings.find(args, kwargs)
+        return cast(R, recording.replay(found, jit if recording.is_specialized else _for_any_size))
 
+    vars(compiled)["_recordings"] = recordings
     return update_wrapper(compiled, fn, updated=())
+
+
+def recordings_of(compiled: Callable[..., Any]) -> "_Recordings":
+    return cast(_Recordings, vars(compiled)["_recordings"])
+
+
+def runs_plainly() -> bool:
+    """Whether a compiled function is now to be called as it was written."""
+    return bool(scope.interpreters or scope.detector or not settings.jit_enabled())
+
+
+def modes() -> tuple[Hashable, ...]:
+    """What a trace depends on besides what the function reads, in the order of `_MODES`."""
+    return scope.recording, str(current_choice()), scope.precision, scope.slots, scope.offload is None
 
 
 _for_any_size = partial(jit, specialize=False)
@@ -77,11 +93,11 @@ class _Recordings:
         self._dropped_models: WeakValueDictionary[int, object] = WeakValueDictionary()
         self._alternates = False  # whether a dropped model has come back: dropping recordings then frees nothing
 
-    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Recording, list[Any]]:
+        """The recording for a call, which is made if need be, and what its probes find."""
         tensors: list[Tensor] = []
-        modes = scope.recording, str(current_choice()), scope.precision, scope.slots, scope.offload is None
         given = [snapshot(arg, tensors.append) for arg in (*args, *kwargs.values())]
-        key = (*modes, *given, tuple(kwargs))
+        key = (*modes(), *given, tuple(kwargs))
         for entry in self._latest_first:  # replaced, never changed, so that threads need no lock
             if entry[0] == key and (found := entry[1].match(tensors)) is not None:
                 if entry[1].replays == _REPLAYS_BEFORE_SPECIALIZING and self._may_specialize(entry[1]):
@@ -92,7 +108,7 @@ class _Recordings:
             entry, found = self._record_new_kind(key, args, kwargs, tensors)
         if not self._latest_first or entry is not self._latest_first[0]:
             self._put_first(entry)
-        return entry[1].replay(found, jit if entry[1].is_specialized else _for_any_size)
+        return entry[1], found
 
     def _may_specialize(self, recording: Recording) -> bool:
         """Only while there is room: shapes that pushed one another out would compile for ever."""

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from portanet.core.containers import SelfGuarding, items_of
-from portanet.core.guards import BUILT_IN_CONTAINERS, Guard, Guards, parts_of
+from portanet.core.guards import ATTRIBUTE_CHANGES, BUILT_IN_CONTAINERS, Guard, Guards, parts_of
 from portanet.core.locations import attributes_of
 from portanet.core.scope import scope
 from portanet.core.snapshot import snapshot
@@ -101,6 +101,7 @@ class Recording:
         self._outside = [guard for guard in outside if guard in trace.guards]
         self._owners = [guard for guard in self._outside if guard.is_large or _holds_memory(guard.read())]
         self._probes, self._guards = trace.probes, Guards(trace.guards.values())
+        self._follows_variables = trace.follows_variables
         self._shapes = [None if each is None else each.shape for each in trace.found]
         self._operands = trace.operands
         self._inputs = list(trace.shadows)
@@ -173,6 +174,10 @@ class Recording:
     def specialized_kernels(self) -> set[KernelSpec]:
         return {spec for spec in self._program.plan.specs() if spec.specialize} if self._program else set()
 
+    def holds_apart_from_attributes(self) -> bool:
+        """Whether a replay would find what the last did, provided that no module's attribute has been set."""
+        return self._guards.hold_apart_from_attributes() and not self._follows_variables
+
     def has_outside_changed(self) -> bool:
         return not all(guard.holds() for guard in self._outside)
 
@@ -227,6 +232,7 @@ class Recording:
             if has_new_origin:
                 origin = next(origins)
                 handles[number]._origin = Origin(Leaf(handles[number])) if origin is Leaf else origin
+        ATTRIBUTE_CHANGES.count += len(self._cells)
         for owner, name, content in self._cells:
             object.__setattr__(owner((), found), name, None if content is None else handles[content.number])
         for number, gradient in self._gradients:

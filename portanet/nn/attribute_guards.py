@@ -1,10 +1,9 @@
 """The base of modules and optimizers, which makes jit compile again when an attribute that it read changes."""
 
-from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 from portanet.core.containers import SelfGuarding
-from portanet.core.locations import ABSENT
+from portanet.core.guards import ATTRIBUTE_CHANGES, Attribute
 from portanet.core.scope import scope
 from portanet.core.tensor import Tensor
 from portanet.core.trace import forbid
@@ -36,11 +35,12 @@ class GuardedAttributes(SelfGuarding):
                 if id(self) not in trace.created:
                     if name in attributes["_buffers"]:
                         return trace.read(self, name)
-                    trace.watch((id(self), name), partial(attributes.get, name, ABSENT), f"{kind.__name__}.{name}")
+                    trace.watch((id(self), name), Attribute(attributes, name), f"{kind.__name__}.{name}")
             return object.__getattribute__(self, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         trace = scope.trace
+        ATTRIBUTE_CHANGES.count += 1
         if trace is None or id(self) in trace.created:
             object.__setattr__(self, name, value)
         elif name in self._buffers and isinstance(value, Tensor | None):
@@ -53,6 +53,7 @@ class GuardedAttributes(SelfGuarding):
 
     def __delattr__(self, name: str) -> None:
         forbid_change(self, f"deleting {type(self).__name__}.{name}")
+        ATTRIBUTE_CHANGES.count += 1
         object.__delattr__(self, name)
         self._buffers.pop(name, None)
 
