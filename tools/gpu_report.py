@@ -16,6 +16,7 @@ from gpu_compilers import compile_for, why_not
 
 import portanet as pn
 from portanet.engines import DeviceInfo, Kernel, KernelSpec
+from portanet.engines.block_formats import BLOCK_FORMATS
 from portanet.engines.cpu.engine import CpuEngine
 from portanet.engines.opencl.common.source import KernelSource, program_text
 from portanet.engines.opencl.gpu.capabilities import EXAMPLES
@@ -32,7 +33,7 @@ TARGETS = {
 }
 DTYPES = {"f32": pn.float32, "f16": pn.float16, "bf16": pn.bfloat16}
 DEPTHS = 64, 96, 128
-_FAMILIES = "matmul", "contraction", "paddedcontraction", "attention", "row"
+_FAMILIES = "matmul", "contraction", "paddedcontraction", "attention", "row", *BLOCK_FORMATS
 
 Zeros = Callable[..., pn.Tensor]
 
@@ -75,6 +76,13 @@ def decoding(zeros: Zeros, depth: int) -> object:
     return step(zeros(12, 1, depth), zeros(12, 2048, depth), zeros(12, 2048, depth), query_start=pn.asarray(5))
 
 
+def quantized(zeros: Zeros, format: str, rows: int) -> object:
+    """With many rows, also the gradient, for which the blocks run along the columns."""
+    blocks = pn.zeros((4096, BLOCK_FORMATS[format].row_size(4096)), dtype=pn.uint8)
+    linear = partial(F.linear, weight=pn.nn.QuantizedWeight(blocks, format))
+    return pn.jit(linear)(zeros(1, 4096)) if rows == 1 else _with_gradients(linear, zeros(rows, 4096))
+
+
 def softmax(zeros: Zeros) -> object:
     """Its rows are folded by the vendor's shuffle."""
     return pn.jit(partial(F.softmax, dim=-1))(zeros(4096, 1024))
@@ -97,6 +105,8 @@ WORKLOADS: dict[str, Callable[[Zeros], object]] = {
     "attention-eager-masked": eager_masked_attention,
     **{f"decoding-{depth}": partial(decoding, depth=depth) for depth in DEPTHS},
     "softmax": softmax,
+    "quantized-product": partial(quantized, format="q4_k", rows=4096),
+    **{f"decoding-{format}": partial(quantized, format=format, rows=1) for format in ("q6_k", "iq4_nl")},
 }
 
 

@@ -9,7 +9,7 @@ from math import prod
 from typing import TypeAlias
 
 from portanet.compiler.memory import Plan, Step
-from portanet.engines.optional_specs import BundleSpec, Member, RowSpec
+from portanet.engines.optional_specs import BundleSpec, Member, QuantizedMatmulSpec, RowSpec
 from portanet.engines.specs import GatherSpec, KernelSpec, MapSpec, MatmulSpec, ReduceSpec, ScatterSpec
 
 Chains: TypeAlias = list[list[Step]]
@@ -74,6 +74,8 @@ def _points(step: Step) -> int:
         case MapSpec(program) | RowSpec(program) | ReduceSpec(terms=program):
             return prod(program.shape)
         case MatmulSpec(depth=depth, epilogue=epilogue) if 1 in epilogue.shape[-2:]:
+            return prod(epilogue.shape) * depth
+        case QuantizedMatmulSpec(depth=depth, epilogue=epilogue, has_few_rows=True):
             return prod(epilogue.shape) * depth
         case GatherSpec(shape):
             return prod(shape)

@@ -12,7 +12,7 @@ from portanet.compiler.groups import Group, Loop
 from portanet.compiler.nodes import FAULT_WORD, Node, Site
 from portanet.compiler.rows import RowDomain, RowGroup
 from portanet.dtypes import DType, int64
-from portanet.engines.optional_specs import ContractionSpec, PaddedContractionSpec, RowSpec
+from portanet.engines.optional_specs import ContractionSpec, PaddedContractionSpec, QuantizedMatmulSpec, RowSpec
 from portanet.engines.scalar import (
     Accumulator,
     Apply,
@@ -256,6 +256,12 @@ def _reduced_last(
 
 def _matmul_spec(op: ops.MatmulOp, a: Operand, b: Operand, epilogue: ScalarProgram) -> KernelSpec:
     """Coalesce the axes of the batch, the rows, the depth and the columns. One of each is a plain matrix product."""
+    if op.quantization:
+        format, is_along_depth = op.quantization
+        a = replace(a, strides=(0, a.strides[0], 1))
+        b = replace(b, strides=(0, 1, b.strides[0]) if is_along_depth else (0, b.strides[0], 1))
+        epilogue = epilogue.over((1, *epilogue.shape), [(0, *strides) for strides in epilogue.strides()])
+        return QuantizedMatmulSpec(a, b, op.depth[0], epilogue, format, is_along_depth)
     rows, depth, columns, padding, start = op.rows, op.depth, op.columns, op.padding, len(epilogue.shape) - 2
     a_cut, b_cut = start + len(rows), start + len(depth)
     reads, bounds = list(epilogue.strides()), padding.bounds if padding else ()

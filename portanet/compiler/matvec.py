@@ -36,7 +36,7 @@ def matvecs_as_reductions(nodes: list[Node], roots: list[Node]) -> tuple[list[No
 def _sibling_key(node: Node) -> Hashable:
     """What a product of a matrix and a vector shares with its siblings. None for any other node."""
     match node.op:
-        case MatmulOp((rows,), (_,), (columns,), padding=None) if 1 in (rows, columns):
+        case MatmulOp((rows,), (_,), (columns,), padding=None, quantization=None) if 1 in (rows, columns):
             return node.inputs[0 if rows == 1 else 1], node.shape, node.site.phase
     return None
 

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from portanet.dtypes import DType
+from portanet.engines.block_formats import BlockFormat
 from portanet.engines.optional_specs import Bound
 from portanet.engines.scalar import Constant, Reduction
 from portanet.engines.specs import KernelSpec
@@ -80,12 +81,20 @@ class Padding(NamedTuple):
     bounds: tuple[Bound, ...]
 
 
+class Quantization(NamedTuple):
+    """How a product's second operand is stored: see `QuantizedMatmulSpec`."""
+
+    format: BlockFormat
+    blocks_along_depth: bool
+
+
 @dataclass(frozen=True)
 class MatmulOp:
     rows: Shape
     depth: Shape
     columns: Shape
     padding: Padding | None
+    quantization: Quantization | None = None
 
 
 @dataclass(frozen=True)

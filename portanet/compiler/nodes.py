@@ -186,6 +186,14 @@ def matmul(a: Node, b: Node, *, row_axes: int = 1, depth_axes: int = 1, padding:
     return _computed(ops.MatmulOp(rows, depth, columns, padding), a.dtype, shape, (in_memory(a), in_memory(b)))
 
 
+def quantized_matmul(a: Node, blocks: Node, width: int, quantization: ops.Quantization) -> Node:
+    """A matrix by one that has `width` weights in each row of `blocks`, or by its transpose."""
+    rows, depth = a.shape
+    columns = blocks.shape[0] if quantization.blocks_along_depth else width
+    op = ops.MatmulOp((rows,), (depth,), (columns,), None, quantization)
+    return _computed(op, a.dtype, (rows, columns), (in_memory(a), in_memory(blocks)))
+
+
 def gather(source: Node, indices: Node, axis: int) -> Node:
     return _computed(ops.GatherOp(axis), source.dtype, indices.shape, (in_memory(source), in_memory(indices)))
 

@@ -94,8 +94,10 @@ def _op_name(op: ops.NodeOp) -> str:
 
 def _parameters(node: Node) -> list[str]:
     match op := node.op:
-        case ops.ApplyOp() | ops.HostCallOp() | ops.MatmulOp((_,), (_,), (_,), None):
+        case ops.ApplyOp() | ops.HostCallOp() | ops.MatmulOp((_,), (_,), (_,), None, None):
             return []
+        case ops.MatmulOp(quantization=ops.Quantization(format, is_transposed)):
+            return [format.name + " transposed" * is_transposed]
         case ops.KernelOp(build, results, parts):
             arrays = [(each.dtype, each.layout) for each in node.inputs]
             arrays += [(dtype, part) for dtype, layout in results for part in parts or [layout]]

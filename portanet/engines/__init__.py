@@ -12,6 +12,7 @@ from portanet.engines.axis_specs import (
     Sliding,
     SortSpec,
 )
+from portanet.engines.block_formats import BitField, BlockFormat
 from portanet.engines.device import Device
 from portanet.engines.disk_cache import DiskCache
 from portanet.engines.epilogue import with_epilogue
@@ -39,6 +40,7 @@ from portanet.engines.optional_specs import (
     ContractionSpec,
     Member,
     PaddedContractionSpec,
+    QuantizedMatmulSpec,
     RowSpec,
     TriangularSolveSpec,
 )
@@ -71,6 +73,8 @@ __all__ = [
     "AttentionSpec",
     "AveragePoolGradientSpec",
     "AveragePoolSpec",
+    "BitField",
+    "BlockFormat",
     "Bound",
     "Buffer",
     "BundleSpec",
@@ -101,6 +105,7 @@ __all__ = [
     "Member",
     "Operand",
     "PaddedContractionSpec",
+    "QuantizedMatmulSpec",
     "ReduceSpec",
     "Region",
     "Replay",

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from portanet.dtypes import DType
+from portanet.engines.block_formats import BlockFormat
 from portanet.engines.scalar import Operand, ScalarProgram
 from portanet.engines.specs import KernelSpec
 from portanet.layout import Shape, Strides
@@ -36,8 +37,9 @@ class Member(NamedTuple):
 class BundleSpec(KernelSpec):
     """Several small kernels in one launch. Those of a chain run in turn, and no chain touches what another writes.
 
-    A member is a map, a reduction, a row program, a gather, a scatter or a product with a vector. If it shares its
-    chain, it has at most `MOST_CHAINED_POINTS` points, so that one work-group can run the whole chain.
+    A member is a map, a reduction, a row program, a gather, a scatter, a product with a vector or, on an engine that
+    has those, a quantized product that `has_few_rows`. If it shares its chain, it has at most `MOST_CHAINED_POINTS`
+    points, so that one work-group can run the whole chain.
     """
 
     MOST_CHAINED_POINTS: ClassVar[int] = 1024
@@ -103,6 +105,40 @@ class PaddedContractionSpec(KernelSpec):
     @property
     def dtype(self) -> DType:
         return self.a.dtype.arithmetic
+
+
+@dataclass(frozen=True, slots=True)
+class QuantizedMatmulSpec(KernelSpec):
+    """A `MatmulSpec` of floats with a batch of one, whose `b` is stored in blocks and decoded as it is read.
+
+    The blocks run along the depth if `blocks_along_depth`, as a linear layer's weight does, and else along the columns.
+    `b` has the format's dtype. Its stride along the blocks is 1, and the other is from one row of blocks to the next.
+    Blocks of an even size start at even addresses. The rows of `a` are contiguous, and a decoded weight may be rounded
+    to its dtype.
+    """
+
+    FEW_ROWS: ClassVar[int] = 4
+
+    a: Operand
+    b: Operand
+    depth: int
+    epilogue: ScalarProgram
+    format: BlockFormat
+    blocks_along_depth: bool
+
+    @property
+    def dtype(self) -> DType:
+        return self.a.dtype.arithmetic
+
+    @property
+    def has_few_rows(self) -> bool:
+        """Whether it is a few dot products with each row of blocks, as in decoding, for which tiles would not pay."""
+        return self.blocks_along_depth and self.epilogue.shape[-2] <= self.FEW_ROWS
+
+    @property
+    def name(self) -> str:
+        """With the format in front: `q4_0_matmul_add`."""
+        return f"{self.format.name}_{super(QuantizedMatmulSpec, self).name.removeprefix('quantized')}"
 
 
 @dataclass(frozen=True, slots=True)

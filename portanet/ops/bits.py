@@ -13,7 +13,7 @@ from portanet.ops.pointwise import INTEGERS, elementwise, scalar_op
 from portanet.ops.primitives import cast
 
 # Engines are given only counts from zero up to the width.
-_shift_left, _shift_right = scalar_op("shift_left"), scalar_op("shift_right")
+_shift_left, shift_right = scalar_op("shift_left"), scalar_op("shift_right")
 _reinterpret = Primitive(nodes.reinterpret)
 _reinterpret.batching(lambda x, dtype, shape: _reinterpret(x, dtype=dtype, shape=(len(x), *shape)))
 
@@ -23,7 +23,7 @@ def shifted_left(x: Tensor, count: int) -> Tensor:
 
 
 def shifted_right(x: Tensor, count: int) -> Tensor:
-    return _shift_right(x, literal(count, x.dtype, x.device, x.shape))
+    return shift_right(x, literal(count, x.dtype, x.device, x.shape))
 
 
 def _width(x: Tensor) -> int:
@@ -42,14 +42,14 @@ def _left(x: Tensor, count: Tensor) -> Tensor:
 @Op
 def _logical_right(x: Tensor, count: Tensor) -> Tensor:
     count = _unsigned(count)
-    return cast(where(count < _width(x), _shift_right(_unsigned(x), count & (_width(x) - 1)), 0), x.dtype)
+    return cast(where(count < _width(x), shift_right(_unsigned(x), count & (_width(x) - 1)), 0), x.dtype)
 
 
 @Op
 def _right(x: Tensor, count: Tensor) -> Tensor:
     if x.dtype.kind == "uint":
         return _logical_right(x, count)
-    return _shift_right(x, where(_unsigned(count) < _width(x), count, _width(x) - 1))
+    return shift_right(x, where(_unsigned(count) < _width(x), count, _width(x) - 1))
 
 
 @Op

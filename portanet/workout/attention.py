@@ -30,6 +30,9 @@ def attention() -> None:
     def one_query(cache: Tensor, start: Tensor) -> list[Tensor]:  # a CPU's vectors then run along the depth
         return [attend(cache[:1], cache, cache, is_causal=True, query_start=start)]
 
+    def grouped(cache: Tensor, start: Tensor, mask: Tensor) -> list[Tensor]:  # and it cuts the keys into parts
+        return [attend(cache[0, :2, None], cache, cache, mask, is_causal=True, enable_gqa=True, query_start=start)]
+
     def halves(query: Tensor, key: Tensor, bias: Tensor) -> list[Tensor]:
         query, key, bias = (each.astype(pn.float16) for each in (query, key, bias))
         return [attend(query, key, key, attn_mask=bias)]
@@ -46,6 +49,7 @@ def attention() -> None:
     compare_closely(from_a_start, *heads, np.array([-3, 9, 0, 20]))
     compare_closely(of_one_projection, whole_numbers((2, 5, 3, 2, 4))[0] / 4)
     compare_closely(one_query, rows / 4, np.array(20))
+    compare_closely(grouped, whole_numbers((1, 135, 16))[0] / 4, np.array(131), np.arange(135) > 101)
     # A GPU splits the keys of so few queries among groups, and here has more columns than a team has members.
     few = [each / 4 for each in whole_numbers((2, 3, 5), (2, 70, 5), (2, 70, 67), (3, 70))]
     few[3] = (few[3] >= 0) & (np.arange(3) != 1)[:, None]

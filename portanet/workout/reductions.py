@@ -1,6 +1,7 @@
 """Reductions and row programs."""
 
 import numpy as np
+from numpy.testing import assert_array_equal
 
 import portanet as pn
 from portanet import Tensor
@@ -77,3 +78,18 @@ def bundles() -> None:
 
     compare(decode, *whole_numbers((3, 40), (100, 36), (36,)), np.array([-2]))
     compare(lambda x, long: [x.sum(1), long.sum()], *whole_numbers((3, 40), (8201,)))
+
+
+@exercise
+def long_sequences() -> None:
+    """A CPU merges many small kernels into one launch, once they have run a few times."""
+
+    def steps(x: Tensor) -> Tensor:
+        for _ in range(40):
+            x = pn.minimum(x - x.max(axis=0) + 1, 0)[::-1]
+        return x
+
+    compiled, (start,) = pn.jit(steps), whole_numbers((3, 2))
+    results = [compiled(pn.asarray(start)).numpy() for _ in range(6)]
+    with pn.use_engine("cpu"):
+        assert_array_equal(results, [steps(pn.asarray(start)).numpy()] * len(results))

@@ -9,6 +9,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import portanet as pn
+from portanet.conformance.subject import poisoned
 from portanet.engines import (
     AttentionDropoutSpec,
     BundleSpec,
@@ -16,6 +17,7 @@ from portanet.engines import (
     Kernel,
     MatmulSpec,
     PaddedContractionSpec,
+    QuantizedMatmulSpec,
     RowSpec,
     ScanSpec,
     SortSpec,
@@ -152,7 +154,15 @@ def test_a_subclass_still_sees_the_specs_that_it_replaces(emulating, method):
     F.conv2d(image, image, padding=1)
     assert ContractionSpec in seen
     withheld = emulating().info.optional_families - device.info.optional_families
-    assert withheld == {BundleSpec, PaddedContractionSpec, AttentionDropoutSpec, SortSpec, ScanSpec, *pooling.FAMILIES}
+    assert withheld == {
+        BundleSpec,
+        PaddedContractionSpec,
+        QuantizedMatmulSpec,
+        AttentionDropoutSpec,
+        SortSpec,
+        ScanSpec,
+        *pooling.FAMILIES,
+    }
 
 
 def smollm(layers):
@@ -182,3 +192,12 @@ def test_a_decoded_token_takes_nine_launches_a_layer(emulating, monkeypatch, bui
     queued.clear()
     assert [tokens + next(steps)] == expected
     assert 3 * 5 < len(queued) <= 3 * 9 + 3  # and the embedding, the last norm and the head
+
+
+@pytest.mark.long
+def test_idle_work_items_of_a_bundle_store_nothing(emulating):
+    """PoCL can let those of the first member, whose teams have no row, write past the result."""
+    with poisoned(emulating()) as device:
+        sums = pn.jit(lambda a, b: (a.sum(1), b.sum(1)))(*(pn.asarray(np.ones((3, n), np.float32)) for n in (64, 96)))
+        for each in sums:
+            assert np.isnan(device.read(each._value.storage).view(np.float32)[3:]).all()

@@ -23,9 +23,10 @@ from portanet.engines.opencl.gpu.probes import Probes
 from portanet.engines.opencl.gpu.products import ProductTiles
 from portanet.engines.opencl.gpu.proving import FEATURES, MATRIX_UNITS, Prover, features_for
 from portanet.engines.opencl.gpu.schedule import GpuSchedule
-from portanet.engines.opencl.runtime.description import describe, is_software_gpu, kind_of
+from portanet.engines.opencl.runtime.description import describe, runs_on_host_threads
 from portanet.engines.opencl.runtime.drivers import find_devices
-from portanet.engines.opencl.runtime.launching import BoundSequence, Passes
+from portanet.engines.opencl.runtime.launching import BoundSequence, Passes, in_turn
+from portanet.engines.opencl.runtime.merging import FEWEST_STEPS, MergingSequence
 from portanet.engines.opencl.runtime.pacing import work_of
 from portanet.engines.opencl.runtime.queue import Runtime, identity_of
 from portanet.engines.opencl.runtime.user_kernels import Function, UserKernelSpec, user_kernel
@@ -165,17 +166,17 @@ class OpenCLEngine(ComputeEngine):
         return [kernel or next(generated) for kernel in taken]
 
     def sequence(self, calls: Sequence[Call]) -> Replay:
+        if isinstance(self._schedule, CpuSchedule) and runs_on_host_threads(self.device) and len(calls) >= FEWEST_STEPS:
+            return MergingSequence(self.runtime, calls, self._launch_by_launch, self._schedule.compute_units)
+        return self._launch_by_launch(calls)
+
+    def _launch_by_launch(self, calls: Sequence[Call]) -> Replay:
         parts: list[Replay] = []
         for is_generated, grouped in groupby(calls, lambda call: isinstance(call.kernel.launch, Passes)):
             run = list(grouped)
             plain = super().sequence(run)
             parts.append(BoundSequence(self.runtime, run, plain) if is_generated and len(run) > 2 else plain)
-
-        def replay(buffers: Sequence[Buffer], offsets: Sequence[int], scalars: Sequence[np.generic]) -> None:
-            for part in parts:
-                part(buffers, offsets, scalars)
-
-        return replay if len(parts) > 1 else parts[0]
+        return in_turn(parts)
 
     def _clone(self) -> Self:
         clone = copy(self)
@@ -227,7 +228,7 @@ def _tuning_key(case: Case) -> str:
 
 
 def _schedule_for(device: cl.Device) -> OpenCLSchedule:
-    suited = "cpu" if kind_of(device) == "cpu" and not is_software_gpu(device) else "gpu"
+    suited = "cpu" if runs_on_host_threads(device) else "gpu"
     limits = (
         device.max_compute_units,
         4 * min(max(device.native_vector_width_float, 4), 16),

@@ -150,7 +150,9 @@ def left_out(exercises, monkeypatch):
             write_kernels(replace(gpu(4), capabilities=replace(each, matrix_unit=each.matrix_unit.emulated)))
     write_kernels(CpuSchedule(2, vector_bytes=32, local_memory=32 << 10, max_group_size=1))
     names = [f"{path.parent.parent.name}/{path.stem}" for path in files("portanet.engines.opencl").rglob("*.cl")]
-    missing = {name for name in names if not was_read(name)}
+    missing = {name for name in names if not was_read(name)} - {
+        "common/persistent"
+    }  # which takes kernels that are built
 
     classes = [each for module in (specs, optional_specs) for _, each in inspect.getmembers(module, inspect.isclass)]
     families = {each for each in classes if issubclass(each, KernelSpec) and not each.__subclasses__()}

@@ -25,7 +25,7 @@ ATTENTION = [name for name in EXERCISES if "attention" in name]
 ALL_BUT_ATTENTION = [name for name in EXERCISES if name not in ATTENTION]
 SMALL_GPU = "--uninitialized --max-wgsize 64 --local-mem-size 8192"
 EXHAUSTIVE = pytest.mark.exhaustive
-ON_A_MATRIX_UNIT = ["half_products", "half_attention"]
+ON_A_MATRIX_UNIT = ["half_products", "half_attention", "half_quantized_products"]
 REMEDIES = {
     "portable": "apt install pocl-opencl-icd",
     "intel(r) opencl": "make test-portability installs it",

@@ -12,14 +12,14 @@ image. Source: github.com/NVIDIA/cutlass, media/docs/implicit_gemm_convolution.m
 from math import prod
 from typing import NamedTuple, TypeAlias
 
-from portanet.dtypes import DType, integer_type
+from portanet.dtypes import DType, float32, integer_type
 from portanet.engines.codegen import KernelWriter, Point, block, unravel
-from portanet.engines.optional_specs import ContractionSpec, PaddedContractionSpec
+from portanet.engines.optional_specs import ContractionSpec, PaddedContractionSpec, QuantizedMatmulSpec
 from portanet.engines.scalar import Load, Operand, Store
 from portanet.engines.specs import MatmulSpec
 from portanet.layout import Shape, Strides, reach
 
-ProductSpec: TypeAlias = MatmulSpec | ContractionSpec | PaddedContractionSpec
+ProductSpec: TypeAlias = MatmulSpec | ContractionSpec | PaddedContractionSpec | QuantizedMatmulSpec
 
 _ROWS, _COLUMNS = -2, -1
 _SHORTEST_RUN = 4
@@ -82,7 +82,9 @@ class Product:
         self._nests = {"row": self.a_nests[:1], "k": (self.a_nests[1], self.b_nests[0]), "column": self.b_nests[1:]}
         self._tables: dict[str, str] = {}  # by nest, the index that its table starts at
         self.a_is_k_major = _fast_axis(*self.a_nests) == _COLUMNS
-        self.b_is_k_major = _fast_axis(*self.b_nests) == _ROWS
+        self.b_is_k_major = (
+            spec.blocks_along_depth if isinstance(spec, QuantizedMatmulSpec) else _fast_axis(*self.b_nests) == _ROWS
+        )
         self.a_row_bytes = abs(self.a_nests[0].strides[-1]) * spec.a.dtype.itemsize
 
     def is_nested(self, index: str) -> bool:
@@ -105,7 +107,15 @@ class Product:
         return self._load(self.spec.a, self.a_nests, ["(row)", "(k)"], lanes)
 
     def load_b(self, lanes: int = 1) -> str:
-        """The element at `(k, column)`, and its neighbours along the operand's fast axis."""
+        """The element at `(k, column)`, and its neighbours along the operand's fast axis.
+
+        If it is decoded from blocks, its place along that axis must be a multiple of `lanes`.
+        """
+        if isinstance(self.spec, QuantizedMatmulSpec):
+            (row, place), format, dialect = self._in_blocks(), self.spec.format, self.writer.dialect(lanes)
+            plain = dialect.load(f"({row})", place, "1", format.dtype)
+            decoded = f"decode_{format.name}_{lanes}({row}, {place})" if format.fields else plain
+            return dialect.convert(decoded, float32, self.sum_dtype)
         return self._load(self.spec.b, self.b_nests, ["(k)", "(column)"], lanes)
 
     def address_in_a(self) -> tuple[str, str]:
@@ -117,7 +127,10 @@ class Product:
         return self.writer.address(matrix, start), f"{self._coordinate(depth, '(k)')} * {step}"
 
     def address_in_b(self) -> str:
-        """The address of the element at `(k, column)`."""
+        """The address of the element at `(k, column)`, or of its block."""
+        if isinstance(self.spec, QuantizedMatmulSpec):
+            (row, place), format = self._in_blocks(), self.spec.format
+            return f"{row} + {place} / {format.length} * {format.size}"
         return self.writer.address(*self._element(self.spec.b, self.b_nests, ["(k)", "(column)"], 1))
 
     def multiply_add(self, a: str, b: str, total: str) -> str:
@@ -145,6 +158,12 @@ class Product:
             "span": self.writer.size("span", self.span),
             "part": "get_group_id(1)" if self.parts > 1 else "0",
         }
+
+    def _in_blocks(self) -> tuple[str, str]:
+        """The address of the row of blocks that holds `(k, column)`, and the weight's place in that row."""
+        b = self.spec.b
+        row, place, pitch = ("column", "k", b.strides[-1]) if self.b_is_k_major else ("k", "column", b.strides[-2])
+        return self.writer.address(Operand(b.slot, b.dtype, (pitch, 0)), Point([f"({row})", "0"])), f"({place})"
 
     def _result(self, column: str, lanes: int) -> Point:
         part = ["part"] if self.parts > 1 else []
@@ -183,7 +202,7 @@ class Product:
 
 def nests_of(spec: ProductSpec) -> tuple[Shape, Shape, Shape]:
     """The axes of the rows, of the depth and of the columns."""
-    if isinstance(spec, MatmulSpec):
+    if isinstance(spec, MatmulSpec | QuantizedMatmulSpec):
         return spec.epilogue.shape[-2:-1], (spec.depth,), spec.epilogue.shape[-1:]
     return spec.rows, spec.depth, spec.columns
 

@@ -18,6 +18,7 @@ from portanet.engines.optional_specs import (
     CholeskySpec,
     ContractionSpec,
     PaddedContractionSpec,
+    QuantizedMatmulSpec,
     RowSpec,
     TriangularSolveSpec,
 )
@@ -42,11 +43,11 @@ class OpenCLSchedule(codegen.Schedule[KernelSource]):
     def families(self) -> frozenset[type[KernelSpec]]:
         """The optional kernel families that it writes."""
         attention = AttentionSpec, AttentionGradientSpec, AttentionDropoutSpec
-        return frozenset({RowSpec, ContractionSpec, *attention, CholeskySpec, TriangularSolveSpec})
+        return frozenset({RowSpec, ContractionSpec, QuantizedMatmulSpec, *attention, CholeskySpec, TriangularSolveSpec})
 
     def kernels(self, spec: KernelSpec) -> tuple[list[KernelSource], int]:
         match spec:
-            case ContractionSpec() | PaddedContractionSpec():
+            case ContractionSpec() | PaddedContractionSpec() | QuantizedMatmulSpec():
                 return self.product(spec)
             case CholeskySpec():
                 cost = prod(spec.shape[1:]) * 4
@@ -64,7 +65,7 @@ class OpenCLSchedule(codegen.Schedule[KernelSource]):
         match spec:
             case MatmulSpec() if 1 in spec.epilogue.shape[-2:]:
                 return self.spares(as_reduction(spec))
-            case MatmulSpec() | ContractionSpec() | PaddedContractionSpec() if spec.dtype.is_float:
+            case _ if isinstance(spec, ProductSpec) and spec.dtype.is_float:
                 depth = Product(spec, self.writer(spec)).depth
                 return [each for span in (depth, -(-depth // 2)) for each in self._product_passes(spec, span)[0]]
             case ReduceSpec() | RowSpec():

@@ -11,7 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from portanet.engines.block_formats import BLOCK_FORMATS, BlockFormat
 from portanet.engines.codegen import KernelWriter, block, fill
+from portanet.engines.opencl.common.decoders import decoding_statements
 from portanet.engines.opencl.common.dialect import storage_type
 
 _ENGINE = "portanet.engines.opencl"
@@ -22,6 +24,7 @@ _HELPERS = {
     "exp": re.compile(r"\binline_(?:exp|erf)(\d*)\("),
     "threefry": re.compile(r"\bthreefry(\d*)\("),
 }
+_DECODER = re.compile(r"\bdecode_(\w+)_(\d+)\(")
 _DEFINED_MACRO = re.compile(r"^ *#define (\w+)", re.MULTILINE)
 
 
@@ -39,6 +42,14 @@ class KernelSource:
     group_size: int
     preludes: tuple[str, ...] = ()
     """Definitions that it needs, which a program holds once for all its kernels."""
+    writes: tuple[bool, ...] = ()
+    """For each of the `regions`, whether it is written."""
+
+    def as_function(self, first_parameters: str) -> str:
+        """The text as a function that another kernel can call."""
+        return (
+            f"__attribute__((noinline)) void {self.name}({first_parameters},{self.text.partition(f'{self.name}(')[2]}"
+        )
 
     @property
     def argument_bytes(self) -> int:
@@ -113,6 +124,7 @@ def finish_kernel(
         global_size=(groups[0] * group_size, groups[1]),
         group_size=group_size,
         preludes=tuple(preludes),
+        writes=tuple(each.is_written for each in pointers),
     )
 
 
@@ -120,6 +132,8 @@ def program_text(kernels: Collection[KernelSource]) -> str:
     """The kernels, after the pragmas and helper functions that they use."""
     preludes = dict.fromkeys(prelude for kernel in kernels for prelude in kernel.preludes)
     text = "\n".join([*preludes, *(kernel.text for kernel in kernels)])
+    if decoders := [_decoder(BLOCK_FORMATS[name], int(lanes)) for name, lanes in sorted(set(_DECODER.findall(text)))]:
+        text = "\n".join([template("common/decode_common"), *decoders, text])
     parts = ["#pragma OPENCL FP_CONTRACT OFF\n"]  # a fused kernel must round as its separate ops do
     if "double" in re.sub("//.*", "", text):  # a comment's word must not ask for an extension
         parts.append("#pragma OPENCL EXTENSION cl_khr_fp64 : enable\n")
@@ -130,3 +144,8 @@ def program_text(kernels: Collection[KernelSource]) -> str:
     for name, call in _HELPERS.items():
         parts += [fill(template(f"common/{name}"), n=lanes) for lanes in sorted(set(call.findall(text)))]
     return "\n".join([*parts, text])
+
+
+def _decoder(format: BlockFormat, lanes: int) -> str:
+    sizes = {"lanes": lanes, "n": lanes if lanes > 1 else "", "length": format.length, "size": format.size}
+    return fill(template("common/decode"), format=format.name, statements=decoding_statements(format, lanes), **sizes)

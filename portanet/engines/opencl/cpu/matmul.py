@@ -22,7 +22,7 @@ _MOST_SCRATCH_BYTES = 256 << 10
 _LONGEST_TABLE = 1024  # of a convolution's offsets
 _MAX_SLAB_DOWN_COLUMNS = 128
 _SUMS_IN_FLIGHT = 8  # fewer independent sums do not hide the latency of a multiply-add
-_PAGE, _CACHE_LINE = 4096, 64
+_PAGE, CACHE_LINE = 4096, 64
 _SHORTEST_CHUNK = 4
 _PREFETCHES_PER_TILE = 18  # cache lines of each operand
 
@@ -105,13 +105,7 @@ class Blocking:
         """The body, and the number of blocks."""
         product, writer, lanes = self.product, self.product.writer, self._lanes
         block = self._best_block(product.span)
-
-        def finish_columns(coordinates: list[str], width: int) -> list[str]:
-            place = f"finished + ({coordinates[0]} - left)"
-            return product.epilogue(f"vload{width}(0, {place})" if width > 1 else f"*({place})", coordinates[0], width)
-
-        epilogue_lanes = lanes if can_vectorize(product.spec.epilogue) else 1
-        epilogue = walk(writer, (product.columns,), ("left", "left + width"), "column", epilogue_lanes, finish_columns)
+        epilogue = epilogue_of_a_row(product, lanes)
         prefetches = [f"PREFETCH({address});" for address in product.epilogue_addresses("column")]
         chunks = self._chunks(block, len(prefetches))
         lines = -(-_PREFETCHES_PER_TILE // chunks)
@@ -137,7 +131,7 @@ class Blocking:
                 A_IN_PLACE=self._reads_a_in_place(block),
                 CHUNKS=chunks,
                 K_UNROLL=1 if self._tile_rows * self._tile_vectors >= 16 else 4,  # or a large tile spills on PoCL
-                CACHE_LINE=_CACHE_LINE // product.sum_dtype.itemsize,
+                CACHE_LINE=CACHE_LINE // product.sum_dtype.itemsize,
                 A_PREFETCHES=lines if is_flat and not self._converts_a and product.a_is_k_major else 0,
                 B_PREFETCHES=lines if is_flat else 0,
                 A_K_MAJOR=product.a_is_k_major,
@@ -230,3 +224,14 @@ class Blocking:
     def _count(self, block: _Block) -> int:
         product = self.product
         return prod(product.batch) * -(-product.rows // block.rows) * -(-product.columns // block.columns)
+
+
+def epilogue_of_a_row(product: Product, lanes: int) -> list[str]:
+    """The loop that finishes `width` results of `row` from column `left` on, whose sums are at `finished`."""
+
+    def finish_columns(coordinates: list[str], width: int) -> list[str]:
+        place = f"finished + ({coordinates[0]} - left)"
+        return product.epilogue(f"vload{width}(0, {place})" if width > 1 else f"*({place})", coordinates[0], width)
+
+    lanes = lanes if can_vectorize(product.spec.epilogue) else 1
+    return walk(product.writer, (product.columns,), ("left", "left + width"), "column", lanes, finish_columns)

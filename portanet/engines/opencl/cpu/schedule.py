@@ -9,6 +9,7 @@ from portanet.engines.opencl.common.dialect import OpenCLDialect
 from portanet.engines.opencl.common.matmul import Product
 from portanet.engines.opencl.common.schedule import OpenCLSchedule
 from portanet.engines.opencl.common.source import KernelSource, finish_kernel
+from portanet.engines.opencl.cpu import decoding, matvec
 from portanet.engines.opencl.cpu.attention import attention_kernels
 from portanet.engines.opencl.cpu.matmul import Blocking, CpuTiles
 from portanet.engines.opencl.cpu.rows import (
@@ -23,7 +24,7 @@ from portanet.engines.opencl.cpu.rows import (
     prefetches,
     terms_are_streams,
 )
-from portanet.engines.optional_specs import RowSpec
+from portanet.engines.optional_specs import AttentionSpec, QuantizedMatmulSpec, RowSpec
 from portanet.engines.scalar import Apply, Load
 from portanet.engines.specs import KernelSpec, MapSpec
 from portanet.engines.tuning import Case
@@ -55,8 +56,14 @@ class CpuSchedule(OpenCLSchedule):
         return self.vector_bytes // 4
 
     def kernels(self, spec: KernelSpec) -> tuple[list[KernelSource], int]:
+        if isinstance(spec, AttentionSpec) and decoding.suits(self, spec.attention):
+            return decoding.kernels(self, spec)
         if isinstance(spec, AnyAttentionSpec):
             return attention_kernels(self, spec)
+        if isinstance(spec, QuantizedMatmulSpec) and spec.has_few_rows:
+            writer = self.writer(spec)
+            body, items = matvec.body(spec, writer, self.vector_bytes, self.work_items)
+            return [self.finish(spec, writer, body, (items, 1))], 0
         return super().kernels(spec)
 
     def spares(self, spec: KernelSpec) -> list[KernelSource]:

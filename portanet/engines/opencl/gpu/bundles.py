@@ -7,22 +7,28 @@ from portanet.engines.codegen import WORKSPACE, Body, KernelWriter, Pass, Rows, 
 from portanet.engines.codegen.writer import Pointer
 from portanet.engines.opencl.common.dialect import storage_type
 from portanet.engines.opencl.common.source import KernelSource
-from portanet.engines.opencl.gpu import maps
+from portanet.engines.opencl.gpu import maps, matvec
 from portanet.engines.opencl.gpu import rows as row_kernels
 from portanet.engines.opencl.gpu.drafts import Draft
 from portanet.engines.opencl.gpu.target import GpuTarget
-from portanet.engines.optional_specs import BundleSpec, Member
+from portanet.engines.optional_specs import BundleSpec, Member, QuantizedMatmulSpec
 from portanet.engines.specs import KernelSpec, MatmulSpec
 from portanet.errors import EngineError
 from portanet.layout import Shape
 
-# A member that uses barriers must end with one, or PoCL runs the stores after its last on idle work-items too.
+# A member that uses barriers must end with one, and be in a loop even if that turns once. Otherwise PoCL runs the
+# stores after its last barrier on idle work-items too.
 _BARRIER = "barrier(CLK_GLOBAL_MEM_FENCE);"
 
 
 class _Drafter(codegen.Schedule[Draft]):
     def __init__(self, gpu: GpuTarget) -> None:
         self._gpu = gpu
+
+    def kernels(self, spec: KernelSpec) -> tuple[list[Draft], int]:
+        if isinstance(spec, QuantizedMatmulSpec):  # with none, the bundle is not one kernel
+            return [matvec.draft(self._gpu, spec)] if matvec.suits(self._gpu, spec) else [], 0
+        return super().kernels(spec)
 
     def writer(self, spec: KernelSpec) -> KernelWriter:
         return self._gpu.writer(spec)
@@ -43,7 +49,7 @@ class _Drafter(codegen.Schedule[Draft]):
 def kernels(gpu: GpuTarget, spec: BundleSpec) -> tuple[list[KernelSource], int]:
     """One kernel, unless a member takes several passes. Then each is launched as it would be alone."""
     drafts = {member: _Drafter(gpu).kernels(replace(member.spec, specialize=True))[0] for member in spec.members}
-    if any(len(passes) > 1 or passes[0].groups[1] > 1 for passes in drafts.values()):
+    if any(len(passes) != 1 or passes[0].groups[1] > 1 for passes in drafts.values()):
         written = {member: gpu.kernels(member.spec) for member in spec.members}
         sources = [_moved(source, member) for member, (passes, _) in written.items() for source in passes]
         return sources, max(workspace for _, workspace in written.values())
@@ -56,11 +62,11 @@ def kernels(gpu: GpuTarget, spec: BundleSpec) -> tuple[list[KernelSource], int]:
             (draft,) = drafts[member]
             statements = [f"// {member.spec.name}", *_operands(writer, draft, member), *draft.lines]
             statements += [_BARRIER] if draft.shared else []
-            if len(chain) == 1:
-                work, width = [f"const index_t group = get_group_id(0) - {groups};", *statements], draft.groups[0]
-            else:  # only within a work-group can one member wait for another
-                work += [*block(f"for (index_t group = 0; group < {draft.groups[0]}; group++)", statements), _BARRIER]
-                width = 1
+            # Only within a work-group can one member wait for another. So one group runs all of a longer chain.
+            width = draft.groups[0] if len(chain) == 1 else 1
+            step = "get_num_groups(0)" if len(chain) == 1 else "1"
+            loop = f"for (index_t group = get_group_id(0) - {groups}; group < {draft.groups[0]}; group += {step})"
+            work += block(loop, statements) + [_BARRIER] * (len(chain) > 1)
         lines += block(f"{'else ' if groups else ''}if (get_group_id(0) < {groups + width})", work)
         groups += width
     return [gpu.finish(spec, writer, lines, (groups, 1), gpu.group_size)], 0

@@ -33,6 +33,9 @@ def _largest_index(spec: KernelSpec) -> int:
             arrays = [(batch + rows + depth, spec.a.strides), (batch + depth + columns, spec.b.strides)]
             if not isinstance(spec, MatmulSpec):  # windows overlap, so bound addresses and not element counts
                 arrays = [((prod(depth),), (1,)), *[((reach(*each) + 1,), (1,)) for each in arrays]]
+        case optional.QuantizedMatmulSpec(a, b, length, epilogue):
+            programs, (_, height, width) = [epilogue], epilogue.shape
+            arrays = [((1, height, length), a.strides), ((1, length, width), b.strides)]
         case optional.AttentionDropoutSpec():
             return _largest_index(spec.undropped)
         case optional.AttentionSpec() | optional.AttentionGradientSpec():

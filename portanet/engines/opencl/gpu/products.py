@@ -8,10 +8,10 @@ from typing import NamedTuple, Self
 from portanet.engines.codegen import can_vectorize, fill
 from portanet.engines.opencl.common.matmul import Product
 from portanet.engines.opencl.common.source import KernelSource, constants, template
-from portanet.engines.opencl.gpu.slabs import Matrix, Slab
+from portanet.engines.opencl.gpu.slabs import Matrix, QuantizedSlab, Slab
 from portanet.engines.opencl.gpu.target import GpuTarget
 from portanet.engines.opencl.gpu.units import Binding, Unit
-from portanet.engines.optional_specs import PaddedContractionSpec
+from portanet.engines.optional_specs import PaddedContractionSpec, QuantizedMatmulSpec
 from portanet.engines.tuning import Case
 from portanet.layout import round_up
 
@@ -166,8 +166,10 @@ class Tiling:
         if isinstance(spec, PaddedContractionSpec):
             bounds = [bound._replace(steps=bound.steps[len(product.batch) :]) for bound in spec.bounds]
             a = Matrix(spec.a, *product.a_nests, spec.shift, bounds)
-        a, b, binding = a.coalesced(), b.coalesced(), self._binding
-        return Slab("a", a, tiles.rows, tiles.slab, binding), Slab("b", b, tiles.columns, tiles.slab, binding)
+        left, sizes = Slab("a", a.coalesced(), tiles.rows, tiles.slab, self._binding), (tiles.columns, tiles.slab)
+        if isinstance(spec, QuantizedMatmulSpec):
+            return left, QuantizedSlab(product, *sizes, self._binding)
+        return left, Slab("b", b.coalesced(), *sizes, self._binding)
 
     def _lines(self, tiles: ProductTiles) -> tuple[int, int]:
         """How many rows of sums leave at a time, and a pitch that avoids bank conflicts."""

@@ -4,12 +4,13 @@ from math import isqrt, prod
 from typing import NamedTuple
 
 from portanet.dtypes import DType
-from portanet.engines.codegen import KernelWriter, Pass, Point, Rows, Sweep, Total, block, fill, unravel
+from portanet.engines.codegen import KernelWriter, Pass, Point, Rows, Sweep, block, fill, unravel
 from portanet.engines.opencl.common.dialect import OpenCLDialect
 from portanet.engines.opencl.common.source import constants, template
 from portanet.engines.opencl.gpu.drafts import Draft
 from portanet.engines.opencl.gpu.maps import ITEMS_PER_MULTIPROCESSOR, LANES
 from portanet.engines.opencl.gpu.target import GpuTarget
+from portanet.engines.scalar import Reduction
 
 _SHORTEST_SHARED_ROW = 32
 _MOST_UNROLLED = 8
@@ -49,7 +50,8 @@ def draft(gpu: GpuTarget, rows: Rows, work: Pass, span: int) -> Draft:
     sweeps = []
     for sweep in work.sweeps:
         sweeps += _sweep(writer, rows, sweep, row, totals, team, span)
-        sweeps += [line for each in sweep.totals if team.size > 1 for line in _reduce(gpu, writer, rows, each)]
+        for each in sweep.totals if team.size > 1 else ():
+            sweeps += team_reduction(gpu, writer, each.reduction, rows.dtype, each.name)
     text = fill(
         template("gpu/rows"),
         number=number,
@@ -132,12 +134,13 @@ def _sweep(
     return [*starts, *text.splitlines(), *endings]
 
 
-def _reduce(gpu: GpuTarget, writer: KernelWriter, rows: Rows, total: Total) -> list[str]:
-    parts = {"total": total.name, "combine": writer.apply(total.reduction, rows.dtype, "left", "right")}
+def team_reduction(gpu: GpuTarget, writer: KernelWriter, reduction: Reduction, dtype: DType, total: str) -> list[str]:
+    """The statements that give every member of a team the reduction of their variables named `total`."""
+    parts = {"total": total, "combine": writer.apply(reduction, dtype, "left", "right")}
     subgroups = gpu.capabilities.subgroups
     if subgroups is None or subgroups.size > gpu.group_size:
         return fill(template("gpu/reduce_local"), **parts).splitlines()
-    shuffled = _shuffled(total.name, writer.dialect().type(rows.dtype), rows.dtype)
+    shuffled = _shuffled(total, writer.dialect().type(dtype), dtype)
     return fill(template("gpu/reduce_subgroup"), **parts, subgroup=subgroups.size, shuffled=shuffled).splitlines()
 
 

@@ -8,13 +8,24 @@ from portanet.engines.codegen import Body, Pass, Rows
 from portanet.engines.opencl.common.attention import AnyAttentionSpec
 from portanet.engines.opencl.common.matmul import Product
 from portanet.engines.opencl.common.source import KernelSource
-from portanet.engines.opencl.gpu import attention, bundles, decoding, maps, pooling, products, scan, scatter, sort
+from portanet.engines.opencl.gpu import (
+    attention,
+    bundles,
+    decoding,
+    maps,
+    matvec,
+    pooling,
+    products,
+    scan,
+    scatter,
+    sort,
+)
 from portanet.engines.opencl.gpu import rows as row_kernels
 from portanet.engines.opencl.gpu.lines import with_length
 from portanet.engines.opencl.gpu.products import ProductTiles
 from portanet.engines.opencl.gpu.target import GpuTarget
 from portanet.engines.opencl.gpu.tuned import default_tiles
-from portanet.engines.optional_specs import AttentionSpec, BundleSpec, PaddedContractionSpec
+from portanet.engines.optional_specs import AttentionSpec, BundleSpec, PaddedContractionSpec, QuantizedMatmulSpec
 from portanet.engines.specs import KernelSpec, ScatterSpec
 from portanet.engines.tuning import Case
 from portanet.layout import Shape
@@ -35,6 +46,8 @@ class GpuSchedule(GpuTarget):
                 return decoding.kernels(self, spec)
             case _ if isinstance(spec, AnyAttentionSpec):
                 return attention.kernels(self, spec), 0
+            case QuantizedMatmulSpec() if matvec.suits(self, spec):
+                return [matvec.draft(self, spec).alone(self)], 0
             case SortSpec():
                 return sort.kernels(self, spec)
             case ScanSpec():

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import gcd, prod
 
-from portanet.dtypes import bfloat16, float16, uint16
+from portanet.dtypes import DType, bfloat16, float16, uint16
 from portanet.engines.codegen import KernelWriter, Point, fill
 from portanet.engines.opencl.common.dialect import storage_type
-from portanet.engines.opencl.common.matmul import Nest
+from portanet.engines.opencl.common.matmul import Nest, Product
 from portanet.engines.opencl.common.source import constants, template
 from portanet.engines.opencl.gpu.units import Binding
 from portanet.engines.optional_specs import Bound
@@ -15,6 +15,7 @@ from portanet.engines.scalar import Operand
 from portanet.layout import coalesce
 
 _VECTOR_BYTES = 16  # the widest load
+_HALVES = {float16: "half", bfloat16: "bfloat"}
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,6 @@ class Slab:
 
         The registers have room for `most_loads` vectors. A slab of more is not fetched ahead.
         """
-        operand = self._matrix.operand
         lines, length = (self._outer, self._depth) if self._loads_along_k else (self._depth, self._outer)
         fits = self.loads(group) <= most_loads
         # A transposing write has many lanes on one bank, unless they take several lines.
@@ -103,16 +103,14 @@ class Slab:
             "OUTER_STEP": self._line_step if self._is_k_major else 1,
             "K_STEP": 1 if self._is_k_major else self._line_step,
         }
-        matrices = Operand(operand.slot, operand.dtype, (*operand.strides[: len(batch)], 0))
-        offset, conditions = self._locate(writer)
+        conditions, reading = self._reading(writer, batch)
         return fill(
             template("gpu/slab"),
             x=self._name,
             constants=constants(**{f"{self._name}_{key}": value for key, value in geometry.items()}),
-            start=writer.address(matrices, Point([*batch, "0"])),
             has=" & ".join([f"(outer < {limits[0]})", f"(k < {limits[1]})", *conditions]),
-            offset=offset,
-            **self._types(writer),
+            spread=self._spread(),
+            **reading,
         ).splitlines()
 
     def _locate(self, writer: KernelWriter) -> tuple[str, list[str]]:
@@ -136,27 +134,72 @@ class Slab:
             conditions += [f"({place} >= 0)", f"({place} < {writer.size(f'{name}_bound{at}_length', length)})"]
         return dot("place", matrix.shift, matrix.outer.strides + matrix.depth.strides, keeps_zeros=True), conditions
 
-    def _types(self, writer: KernelWriter) -> dict[str, str]:
-        """A vector waits in registers as the words that were read, since unpacking halves would wait for them."""
-        binding, dtype, count = self._binding, self._matrix.operand.dtype, self._width
-        stored = storage_type(uint16 if dtype in (float16, bfloat16) else dtype)
-        whole, words = _vector(stored, count), count * dtype.itemsize // 4
-        bits = _vector("uint", words) if dtype.itemsize < 4 and words else whole
+    def _reading(self, writer: KernelWriter, batch: Sequence[str]) -> tuple[list[str], dict[str, object]]:
+        """The conditions for an element not to be padding, and the parts of the template that read a vector.
+
+        That waits in registers as the words that were read, since unpacking halves would wait for them.
+        """
+        binding, operand, count, name = self._binding, self._matrix.operand, self._width, self._name
+        dtype, (offset, conditions) = operand.dtype, self._locate(writer)
+        stored, (whole, bits) = _stored(dtype), _as_words(dtype, count)
         if binding.unit.is_matrix_unit:
-            vector, convert, elements = bits, "(bits)", f"as_{whole}(vector)"
+            vector, convert = bits, "(bits)"
         else:
-            vector, elements = _vector(storage_type(binding.number), count), "vector"
+            vector = _vector(storage_type(binding.number), count)
             convert = writer.dialect(count).convert(f"as_{whole}(bits)", dtype.arithmetic, binding.number)
-            if dtype in (float16, bfloat16):
-                convert = f"from_{_vector('half' if dtype is float16 else 'bfloat', count)}({convert})"
-        return {
-            "stored": stored,
+            if dtype in _HALVES:
+                convert = f"from_{_vector(_HALVES[dtype], count)}({convert})"
+        matrices = Operand(operand.slot, dtype, (*operand.strides[: len(batch)], 0))
+        start, address = writer.address(matrices, Point([*batch, "0"])), f"({name}_start + {name}_OFFSET(outer, k))"
+        return conditions, {
+            "reads": [
+                f"__global const {stored} *{name}_start = (__global const {stored} *)({start});",
+                f"#define {name}_OFFSET(outer, k) ({offset})",
+            ],
+            "is_aligned": f"(size_t){name}_start % sizeof({bits}) == 0",
+            "read": f"as_{bits}(({whole})({', '.join(f'{address}[{at}]' for at in range(count))}))",
+            "read_aligned": f"*(__global const {bits} *){address}",
             "bits": bits,
             "vector": vector,
-            "read": f"as_{bits}(({whole})({', '.join(f'(address)[{at}]' for at in range(count))}))",
             "convert": convert,
-            "spread": " ".join(f"place[{at} * apart] = {elements}{f'.s{at}' * (count > 1)};" for at in range(count)),
         }
+
+    def _spread(self) -> str:
+        """The statements that write a vector's elements to local memory one by one."""
+        binding, count = self._binding, self._width
+        elements = f"as_{_vector('ushort', count)}(vector)" if binding.unit.is_matrix_unit else "vector"
+        return " ".join(f"place[{at} * apart] = {elements}{f'.s{at}' * (count > 1)};" for at in range(count))
+
+
+class QuantizedSlab(Slab):
+    """The B of a quantized product. It is decoded as it is fetched, into the type that the unit multiplies."""
+
+    def __init__(self, product: Product, outer: int, depth: int, binding: Binding) -> None:
+        self._product = product
+        # It falls into vectors as the dense matrix that it stands for would.
+        strides = (product.depth, 1) if product.b_is_k_major else (1, product.columns)
+        nests = Nest("b_columns", (product.columns,), strides[:1]), Nest("b_depth", (product.depth,), strides[1:])
+        super().__init__("b", Matrix(product.spec.b, *nests), outer, depth, binding)
+
+    def _reading(self, writer: KernelWriter, batch: Sequence[str]) -> tuple[list[str], dict[str, object]]:
+        count, dtype = self._width, self._product.spec.a.dtype
+        vector, read = _vector(storage_type(self._binding.number), count), "b_DECODE(k, outer)"
+        if self._binding.unit.is_matrix_unit:
+            vector = _as_words(dtype, count)[1]
+            read = f"as_{vector}(to_{_vector(_HALVES[dtype], count)}({read}))"
+        reads = [f"#define b_DECODE(k, column) ({self._product.load_b(count)})"]
+        types = {"bits": vector, "vector": vector, "convert": "(bits)"}
+        return [], {"reads": reads, "is_aligned": "true", "read": read, "read_aligned": read, **types}
+
+
+def _stored(dtype: DType) -> str:
+    return storage_type(uint16 if dtype in _HALVES else dtype)
+
+
+def _as_words(dtype: DType, count: int) -> tuple[str, str]:
+    """The type of a vector of stored elements, and one of the same size that has no element smaller than a word."""
+    whole, words = _vector(_stored(dtype), count), count * dtype.itemsize // 4
+    return whole, _vector("uint", words) if dtype.itemsize < 4 and words else whole
 
 
 def _digits(writer: KernelWriter, nest: Nest, index: str) -> list[str]:

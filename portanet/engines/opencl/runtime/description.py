@@ -45,6 +45,11 @@ def kind_of(device: cl.Device) -> Literal["gpu", "accelerator", "cpu", "simulato
     return "gpu" if device.type & cl.device_type.GPU else "accelerator"
 
 
+def runs_on_host_threads(device: cl.Device) -> bool:
+    """Whether a work-group is plain code on one of the processor's threads."""
+    return kind_of(device) == "cpu" and not is_software_gpu(device)
+
+
 def is_software_gpu(device: cl.Device) -> bool:
     """Mesa's llvmpipe runs on the CPU, but has a GPU's compiler and execution model."""
     return "llvmpipe" in device.name.lower()

@@ -25,7 +25,7 @@ class Passes:
         self.launches = [
             KernelLaunch(built.kernel, each.global_size, (each.group_size, 1), work) for built, each in passes
         ]
-        self._pickers = [(_picker(each.regions), _picker(each.scalars), each.sizes) for _, each in passes]
+        self._pickers = [(picker(each.regions), picker(each.scalars), each.sizes) for _, each in passes]
 
     def __call__(self, regions: Sequence[Region], scalars: Sequence[np.generic]) -> None:
         def arguments(number: int) -> Sequence[Any]:
@@ -53,13 +53,13 @@ class BoundSequence:
 
     def __init__(self, runtime: Runtime, calls: Sequence[Call], unbound: Replay) -> None:
         self._runtime, self._unbound = runtime, unbound
-        self._passes = [each for call in calls for each in _passes(call).passes]
-        self._launches = [each for call in calls for each in _passes(call).launches]
+        self._passes = [each for call in calls for each in passes_of(call).passes]
+        self._launches = [each for call in calls for each in passes_of(call).launches]
         self._runs = self._bound = 0  # the passes from `_bound` on still share their kernel objects
         self._operands = [
             _Operands([call.regions[at] for at in each.regions], [call.scalars[at] for at in each.scalars], each.sizes)
             for call in calls
-            for _, each in _passes(call).passes
+            for _, each in passes_of(call).passes
         ]
         by_buffer: dict[int, list[int]] = {}
         by_scalar: dict[int, list[int]] = {}
@@ -68,7 +68,7 @@ class BoundSequence:
                 by_buffer.setdefault(number, []).append(reader)
             for number in operands.scalars:
                 by_scalar.setdefault(number, []).append(reader)
-        self._pick_buffers, self._pick_scalars = _picker(tuple(by_buffer)), _picker(tuple(by_scalar))
+        self._pick_buffers, self._pick_scalars = picker(tuple(by_buffer)), picker(tuple(by_scalar))
         # For each item of the `binding` list in `__call__`, the passes to rebind when it changes.
         self._readers = [range(len(self._operands)), *by_buffer.values(), *by_buffer.values(), *by_scalar.values()]
         self._unknown = self._binding = cast(list[object], [None] * len(self._readers))
@@ -109,11 +109,19 @@ class BoundSequence:
                 self._bound += 1
 
 
-def _passes(call: Call) -> Passes:
+def in_turn(parts: Sequence[Replay]) -> Replay:
+    def replay(buffers: Sequence[Buffer], offsets: Sequence[int], scalars: Sequence[np.generic]) -> None:
+        for part in parts:
+            part(buffers, offsets, scalars)
+
+    return replay if len(parts) > 1 else parts[0]
+
+
+def passes_of(call: Call) -> Passes:
     return cast(Passes, call.kernel.launch)
 
 
-def _picker(slots: tuple[int, ...]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+def picker(slots: tuple[int, ...]) -> Callable[[Sequence[Any]], Sequence[Any]]:
     """Takes the items at `slots` from a sequence."""
     if len(slots) > 1:
         return itemgetter(*slots)

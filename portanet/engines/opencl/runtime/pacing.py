@@ -16,6 +16,7 @@ from portanet.engines.optional_specs import (
     BundleSpec,
     ContractionSpec,
     PaddedContractionSpec,
+    QuantizedMatmulSpec,
 )
 from portanet.engines.scalar import ScalarProgram
 from portanet.engines.specs import KernelSpec, MatmulSpec
@@ -67,7 +68,7 @@ def work_of(spec: KernelSpec) -> int:
         prod(getattr(each, "shape", ())) for each in (spec, *parts) if isinstance(each, KernelSpec | ScalarProgram)
     )
     match spec:
-        case MatmulSpec(depth=depth):
+        case MatmulSpec(depth=depth) | QuantizedMatmulSpec(depth=depth):
             multiply_adds = points * depth
         case ContractionSpec(depth=axes) | PaddedContractionSpec(depth=axes):
             multiply_adds = points * prod(axes)

@@ -173,6 +173,13 @@ class Runtime:
             raise MemoryError(str(error)) from error
         return buffer
 
+    def small_buffer(self, data: NDArray[Any]) -> cl.Buffer:
+        """A buffer of the engine's own, with these contents."""
+        try:
+            return cl.Buffer(self.context, cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR, hostbuf=data)
+        except cl.Error as error:
+            raise failure(self._device, f"uploading {data.nbytes:,} bytes", error) from error
+
     def release_staging(self) -> None:
         self.check_process()
         try:

@@ -24,6 +24,7 @@ from tests.helpers.availability import missing
 pytestmark = pytest.mark.portability
 
 AMD = [target for target in TARGETS if target.startswith("gfx")]
+READS = r"(define ([ab])_READ\w*\(outer, k\)).*"
 ONE_OF_EACH_VENDOR = ["gfx1100", "sm_80", "dg2"]
 
 
@@ -53,6 +54,7 @@ def loads_of_a_slab(source):
 def compilation(target, workload, dtype):
     """RDNA4's kernels differ from RDNA3's by a few lines, and so do those of bfloat16 from those of float16."""
     is_variant = (target == "gfx1201" or dtype == "bf16") and workload not in ("product", "attention-128")
+    is_variant |= workload == "decoding-iq4_nl" or (workload, dtype) == ("decoding-q6_k", "f16")
     return pytest.param(target, workload, dtype, marks=[pytest.mark.exhaustive] if is_variant else [])
 
 
@@ -105,14 +107,14 @@ def test_a_spill_would_be_noticed():
 
 @pytest.mark.parametrize("target", ONE_OF_EACH_VENDOR)
 def test_narrow_loads_would_be_noticed(target):
-    apart = r"\1 (float4)((address)[0], (address)[2], (address)[4], (address)[6])"
-    assert wide_loads(compiled(target, product_for(target), r"(define [ab]_READ\w*\(address\)).*", apart)) == 0
+    apart = r"\1 (float4)(" + ", ".join(rf"\2_start[\2_OFFSET(outer, k) + {at}]" for at in (0, 2, 4, 6)) + ")"
+    assert wide_loads(compiled(target, product_for(target), READS, apart)) == 0
 
 
 @pytest.mark.parametrize("target", AMD)
 def test_loads_that_are_waited_for_one_by_one_would_be_noticed(target):
-    waiting = r"\1 *(volatile __global const float4 *)(address)"
-    assert loads_in_flight(compiled(target, product_for(target), r"(define [ab]_READ\w*\(address\)).*", waiting)) == 0
+    waiting = r"\1 *(volatile __global const float4 *)(\2_start + \2_OFFSET(outer, k))"
+    assert loads_in_flight(compiled(target, product_for(target), READS, waiting)) == 0
 
 
 def test_a_product_that_crowds_a_multiprocessor_would_be_noticed():

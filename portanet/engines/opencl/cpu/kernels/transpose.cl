@@ -9,3 +9,9 @@
         }                                                                                 \
         UNROLL for (int i = 0; i < LANES; i++) square[i] = shuffled[i];                   \
     }
+// Leaves in lane i of square[0] the sum of the lanes of square[i]. Adding at each round halves the next one's work.
+#define ADD_UP_EACH(square)                                                                \
+    UNROLL for (int count = LANES / 2; count > 0; count /= 2)                              \
+        UNROLL for (int i = 0; i < LANES / 2; i++) if (i < count)                          \
+            square[i] = (vector)(square[2 * i].even, square[2 * i + 1].even)               \
+                      + (vector)(square[2 * i].odd, square[2 * i + 1].odd)

@@ -4,13 +4,12 @@ enum {
 };
 typedef $bits ${x}_bits;
 typedef $vector ${x}_vector;
-__global const $stored *${x}_start = (__global const $stored *)($start);
-const bool ${x}_is_fetched = ${x}_LOADS > 0 && (${x}_VECTOR == 1 || (size_t)${x}_start % sizeof($bits) == 0);
+$reads
+const bool ${x}_is_fetched = ${x}_LOADS > 0 && (${x}_VECTOR == 1 || $is_aligned);
 ${x}_bits ${x}_vectors[${x}_LOADS + !${x}_LOADS];
 index_t ${x}_first_outer, ${x}_first_k;
 #define ${x}_HAS(outer, k) ($has)
-#define ${x}_OFFSET(outer, k) ($offset)
-#define ${x}_READ(address) $read
-#define ${x}_READ_ALIGNED(address) *(__global const $bits *)(address)
+#define ${x}_READ(outer, k) $read
+#define ${x}_READ_ALIGNED(outer, k) $read_aligned
 #define ${x}_CONVERT(bits) $convert
 #define ${x}_SCATTER(vector, place, apart) $spread

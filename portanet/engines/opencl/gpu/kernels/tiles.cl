@@ -44,7 +44,7 @@
 // Start to read a slab into registers, with zeros outside the operand. Nothing waits for it until STAGE.
 #define READ_VECTOR(x, read, into) {                                                    \
     const index_t outer = x##_first_outer + OUTER_OF(x), k = x##_first_k + K_OF(x);     \
-    if (HAS_LOAD(x) & x##_HAS(outer, k)) into = read(x##_start + x##_OFFSET(outer, k)); \
+    if (HAS_LOAD(x) & x##_HAS(outer, k)) into = read(outer, k);                         \
 }
 #define FETCH(x, from_outer, from_k) do {                                                         \
     x##_first_outer = from_outer, x##_first_k = from_k;                                           \
