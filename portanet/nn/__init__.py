@@ -69,6 +69,8 @@ from portanet.nn.layers.transformer import (
 from portanet.nn.lora import add_lora, load_lora, lora_state_dict, merge_lora
 from portanet.nn.module import Module
 from portanet.nn.parameter_containers import ParameterDict, ParameterList
+from portanet.nn.quantization import dequantize, quantize
+from portanet.nn.quantized_weight import QuantizedWeight
 from portanet.nn.reparametrize import functional_call
 from portanet.nn.ternary import BitLinear, pack_ternary
 
@@ -131,6 +133,7 @@ __all__ = [
     "ParameterList",
     "PixelShuffle",
     "PixelUnshuffle",
+    "QuantizedWeight",
     "RMSNorm",
     "ReLU",
     "RotaryEmbedding",
@@ -151,6 +154,7 @@ __all__ = [
     "Upsample",
     "add_lora",
     "checkpoint",
+    "dequantize",
     "functional",
     "functional_call",
     "init",
@@ -158,5 +162,6 @@ __all__ = [
     "lora_state_dict",
     "merge_lora",
     "pack_ternary",
+    "quantize",
     "utils",
 ]

@@ -11,14 +11,18 @@ import numpy as np
 from portanet.core.autodiff import no_grad
 from portanet.core.foreign import refuse_pytorch
 from portanet.core.mersenne import Array, MersenneTwister
+from portanet.core.placement import DeviceLike
 from portanet.core.scope import scope
 from portanet.core.tensor import Tensor
 from portanet.dtypes import DType
 from portanet.errors import ArgumentError, ShapeError
+from portanet.layout import Shape
 from portanet.ops import random
+from portanet.ops.creation import zeros
 from portanet.ops.indexing import set_item
 from portanet.ops.operands import require
 from portanet.ops.pointwise import FLOATS
+from portanet.ops.views import broadcast_to
 
 __all__ = [
     "calculate_gain",
@@ -181,6 +185,13 @@ def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
     if nonlinearity not in _GAINS:
         raise ArgumentError(f"calculate_gain: {nonlinearity!r} is unknown; use leaky_relu, {', '.join(_GAINS)}")
     return _GAINS[nonlinearity]
+
+
+def blank(shape: Shape, dtype: DType, device: DeviceLike | None) -> Tensor:
+    """Zeros for a new matrix. Under `skip_init` they take no memory until written, since loading may replace them."""
+    if scope.draws_weights:
+        return zeros(shape, dtype=dtype, device=device)
+    return broadcast_to(zeros((), dtype=dtype, device=device), shape)
 
 
 def _draw(tensor: T, numbers: Callable[..., Tensor]) -> T:

@@ -18,6 +18,9 @@ from portanet.nn import init
 from portanet.nn.layers.dropout import Dropout
 from portanet.nn.layers.linear import Linear
 from portanet.nn.module import Module
+from portanet.nn.packed import PackedWeight
+from portanet.nn.quantized_weight import QuantizedWeight
+from portanet.nn.targets import picked
 from portanet.nn.utils import skip_init
 from portanet.ops.creation import full, zeros
 from portanet.ops.operands import as_integer, as_real
@@ -62,7 +65,7 @@ def add_lora(
     if as_integer("add_lora", "rank", rank) < 1:
         raise ArgumentError(f"add_lora: the rank is {rank}; use a positive one, such as 8")
     scale = 1.0 if alpha is None else as_real("add_lora", alpha) / rank
-    layers = linear if targets is None else _picked(linear, [targets] if isinstance(targets, str) else targets)
+    layers = picked("add_lora", linear, targets, "linear layer")
     if not layers:
         raise ArgumentError(f"add_lora: no layer of this {type(model).__name__} was picked; it adapts only nn.Linear")
     if taken := [path for path, layer in layers.items() if layer.lora is not None]:
@@ -124,13 +127,32 @@ def merge_lora(model: M) -> M:
     adapted = _adapted("merge_lora", model)
     if ternary := [path for path, (layer, _) in adapted.items() if layer._weights_are_ternary(layer.precision)]:
         raise ArgumentError(f"merge_lora: the ternary weight of {ternary[0]!r} cannot hold a sum; keep the adapters")
-    for layer, adapter in adapted.values():
-        dtype = layer.weight.dtype
-        with no_grad(), use_precision(layer.precision):
-            change = adapter.up.astype(dtype.arithmetic) @ adapter.down.astype(dtype.arithmetic) * adapter.scale
-            layer.weight = Parameter((layer.weight + change).astype(dtype), requires_grad=False)
+    if quantized := [path for path, (layer, _) in adapted.items() if isinstance(layer.weight, QuantizedWeight)]:
+        raise ArgumentError(
+            f"merge_lora: the quantized weight of {quantized[0]!r} cannot hold a sum; keep the adapters, or call "
+            "nn.dequantize first"
+        )
+    for layer, _ in adapted.values():
+        with use_precision(layer.precision):
+            layer.weight = Parameter(merged_weight(layer).astype(layer.weight.dtype), requires_grad=False)
         layer.lora = None
     return model
+
+
+def has_adapters(model: Module) -> bool:
+    return any(isinstance(module, Adapter) for module in model.modules())
+
+
+def merged_weight(layer: Linear) -> Tensor:
+    """The matrix that the layer multiplies by, with its adapter if it has one, in `float32` or wider."""
+    stored: Tensor | QuantizedWeight = layer.weight
+    with no_grad():
+        if layer._weights_are_ternary(layer.precision) and isinstance(stored, Tensor):
+            stored = PackedWeight(stored)
+        weight = stored.dequantize() if isinstance(stored, QuantizedWeight) else stored.astype(stored.dtype.arithmetic)
+        if not isinstance(adapter := layer.lora, Adapter):
+            return weight
+        return weight + adapter.up.astype(weight.dtype) @ adapter.down.astype(weight.dtype) * adapter.scale
 
 
 def _linear_layers(name: str, model: Module) -> dict[str, Linear]:
@@ -151,17 +173,6 @@ def _adapted(name: str, model: Module) -> dict[str, tuple[Linear, Adapter]]:
     if not adapted:
         raise ArgumentError(f"{name}: this {type(model).__name__} has no adapters; call add_lora or load_lora first")
     return adapted
-
-
-def _picked(layers: dict[str, Linear], targets: Collection[str]) -> dict[str, Linear]:
-    for target in targets:
-        if not any(f".{path}".endswith(f".{target}") for path in layers):
-            names = ", ".join(dict.fromkeys(path.rpartition(".")[2] for path in layers))
-            raise ArgumentError(
-                f"add_lora: no linear layer's path ends in {target!r}; they end in {names or 'nothing'}"
-            )
-    endings = tuple(f".{target}" for target in targets)
-    return {path: layer for path, layer in layers.items() if f".{path}".endswith(endings)}
 
 
 def _attach(model: M, adapters: dict[str, Adapter]) -> M:

@@ -15,6 +15,7 @@ from portanet.layout import Shape
 from portanet.reference import norms, positions
 
 _FAR_FROM_ZERO = Domain(1000, 1008, beyond="nothing")  # where mean(x²) − mean(x)² has no digit left
+_STRETCHES = Domain(1, 32, beyond="nothing")
 _VARIANCES = Domain(0.25, 4, beyond="nothing")
 
 
@@ -105,6 +106,11 @@ def _sequence(d: Draw, width: int, **options: Any) -> Call:
     return Call(d.tensor((*leading, length, width), FINITE), **d.some(positions=places, base=50.0, **options))
 
 
+def _rotated(d: Draw) -> Call:
+    pairs = d.length(most=5)
+    return _sequence(d, 2 * pairs, interleaved=True, divisors=d.tensor((pairs,), _STRETCHES, operand=False))
+
+
 _NOT_POSITIONS: dict[type[Exception], list[Call]] = {
     ValueError: [
         Call(ones(4)),
@@ -184,10 +190,11 @@ RECORDS = [
     Record(
         "nn.functional.rotary",
         positions.rotary,
-        lambda d: _sequence(d, 2 * d.length(most=5), interleaved=True),
+        _rotated,
         ANGLE,
         dtypes=FLOATS,
-        raises=_NOT_POSITIONS | {ValueError: [Call(ones(2, 3)), *_NOT_POSITIONS[ValueError]]},
+        raises=_NOT_POSITIONS
+        | {ValueError: [Call(ones(2, 3)), Call(ones(2, 4), divisors=ones(4)), *_NOT_POSITIONS[ValueError]]},
     ),
     Record(
         "nn.functional.sinusoidal_positions",

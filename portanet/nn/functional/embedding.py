@@ -2,8 +2,10 @@
 
 from portanet.core.dispatch import Op
 from portanet.core.parameter import Parameter
+from portanet.core.scope import scope
 from portanet.core.tensor import Tensor
 from portanet.errors import ArgumentError, ShapeError
+from portanet.nn.quantized_weight import QuantizedWeight
 from portanet.ops.gathering import as_indices, one_of, take_checked
 from portanet.ops.logic import where
 from portanet.ops.operands import as_integer, as_tensor
@@ -33,7 +35,7 @@ def refuse_options(name: str, max_norm: float | None, scale_grad_by_freq: bool, 
 @operation(compute="nothing")
 def embedding(
     input: Tensor,
-    weight: Tensor,
+    weight: Tensor | QuantizedWeight,
     padding_idx: int | None = None,
     max_norm: float | None = None,
     norm_type: float = 2.0,
@@ -46,6 +48,9 @@ def embedding(
     `sparse` are not supported.
     """
     refuse_options("embedding", max_norm, scale_grad_by_freq, sparse)
+    if isinstance(weight, QuantizedWeight):
+        indices = _row_numbers(as_indices("embedding", weight.blocks, input), rows=weight.shape[0])
+        return weight._rows(indices, (scope.slots or weight.precision).compute)
     table = as_tensor("embedding", weight)
     if table.ndim != 2:
         raise ShapeError(f"embedding: a weight of shape {table.shape} is no table; pass one of (rows, width)")
@@ -60,8 +65,12 @@ def _in_compute_dtype(rows: Tensor) -> Tensor:
     return rows
 
 
+def _row_numbers(indices: Tensor, *, rows: int) -> Tensor:
+    return one_of(indices, count=rows, things="rows", subject="embedding: the index")
+
+
 @Op
 def _embedding(table: Tensor, indices: Tensor, *, padding: int | None) -> Tensor:
-    safe = one_of(indices, count=table.shape[0], things="rows", subject="embedding: the index")
+    safe = _row_numbers(indices, rows=table.shape[0])
     rows = take_checked(table, safe, axis=0)
     return rows if padding is None else where(reshape(safe == padding, (*safe.shape, 1)), rows.detach(), rows)

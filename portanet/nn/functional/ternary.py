@@ -10,7 +10,8 @@ from portanet.core.tensor import Tensor
 from portanet.core.transfer import literal
 from portanet.dtypes import DType, float32, float64
 from portanet.errors import ShapeError
-from portanet.nn.functional.linear_maps import check_features
+from portanet.nn.functional.linear_maps import check_features, linear
+from portanet.nn.quantized_weight import QuantizedWeight
 from portanet.ops.operands import as_tensor, require, result_dtype, unify
 from portanet.ops.operation import as_operand, operation
 from portanet.ops.pointwise import FLOATS
@@ -20,20 +21,22 @@ __all__ = ["bit_linear"]
 
 
 @operation(compute="nothing")
-def bit_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def bit_linear(input: Tensor, weight: Tensor | QuantizedWeight, bias: Tensor | None = None) -> Tensor:
     """τ·(input·qᵀ) + bias: (..., in) with latent weights (out, in) and bias (out,) gives (..., out).
 
     τ is the mean of |weight| over each row, and q is +1 above τ/2, −1 below −τ/2, else 0. Both come from `weight` as it
     is stored, and the result has the dtype of `input` and `bias`. The gradient goes straight through: `weight` gets
-    that of τ·q.
+    that of τ·q. A weight that is already packed is used as it is.
     """
+    if isinstance(weight, QuantizedWeight):
+        return linear(input, weight, bias)
     _, (weight, _) = unify("bit_linear", as_tensor("bit_linear", weight), input)
     require("bit_linear", weight.dtype, FLOATS)
-    x, bias, dtype = ternary_operands(input, weight.shape, bias)
+    x, bias, dtype = _operands(input, weight.shape, bias)
     return _bit_linear(x, weight, bias, dtype=float64 if weight.dtype is float64 else dtype)
 
 
-def ternary_operands(input: Tensor, weight_shape: tuple[int, ...], bias: Tensor | None) -> tuple[Tensor, Tensor, DType]:
+def _operands(input: Tensor, weight_shape: tuple[int, ...], bias: Tensor | None) -> tuple[Tensor, Tensor, DType]:
     """The input and the bias as a `forward` reads them, and the result's dtype."""
     _, given = unify("bit_linear", input, *([] if bias is None else [bias]), floats=True)
     x, *rest = [as_operand(each if each.dtype.is_float else cast(each, float32)) for each in given]
@@ -51,15 +54,11 @@ def quantized(weight: Tensor) -> tuple[Tensor, Tensor]:
     return cast(wide > threshold, wide.dtype) - cast(wide < -threshold, wide.dtype), scale
 
 
-def scaled_product(x: Tensor, signs: Tensor, scale: Tensor, bias: Tensor, dtype: DType) -> Tensor:
-    """τ·(x·qᵀ) + bias, rounded once: x·qᵀ alone is 1/τ times too large, and could overflow half precision."""
-    x, signs, scale, bias = (cast(each, dtype.arithmetic) for each in (x, signs, scale, bias))
-    return cast((x @ signs.T) * scale + bias, dtype)
-
-
 @Op
 def _bit_linear(x: Tensor, weight: Tensor, bias: Tensor, *, dtype: DType) -> Tensor:
-    return scaled_product(x, *quantized(weight), bias, dtype)
+    """It rounds once: x·qᵀ alone is 1/τ times too large, and could overflow half precision."""
+    x, signs, scale, bias = (cast(each, dtype.arithmetic) for each in (x, *quantized(weight), bias))
+    return cast((x @ signs.T) * scale + bias, dtype)
 
 
 @Op

@@ -5,13 +5,13 @@ from typing import Self
 from portanet.core.autodiff import no_grad
 from portanet.core.parameter import Parameter
 from portanet.core.placement import DeviceLike
+from portanet.core.scope import scope
 from portanet.core.tensor import Tensor
 from portanet.errors import ShapeError
 from portanet.nn import functional as F
 from portanet.nn import init
 from portanet.nn.functional.embedding import padding_row, refuse_options
 from portanet.nn.module import Module
-from portanet.ops.creation import zeros
 from portanet.ops.indexing import set_item
 from portanet.ops.operands import as_tensor
 
@@ -41,7 +41,7 @@ class Embedding(Module):
         refuse_options("Embedding", max_norm, scale_grad_by_freq, sparse)
         self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
         shape, dtype = (num_embeddings, embedding_dim), self.precision.param  # a table can be most of a model
-        self.weight = Parameter(zeros(shape, dtype=dtype, device=device) if _weight is None else _weight)
+        self.weight = Parameter(init.blank(shape, dtype, device) if _weight is None else _weight)
         self.padding_idx = padding_row("Embedding", padding_idx, num_embeddings)
         if _weight is None:
             self.reset_parameters()
@@ -56,7 +56,10 @@ class Embedding(Module):
 
     def reset_parameters(self) -> None:
         init.normal_(self.weight)
-        if self.padding_idx is not None:
+        self._clear_padding_row()
+
+    def _clear_padding_row(self) -> None:
+        if self.padding_idx is not None and scope.draws_weights:  # a table that was not drawn is all zeros
             with no_grad():
                 set_item(self.weight, self.padding_idx, 0, may_skip=False)
 

@@ -9,7 +9,6 @@ from portanet.core.tensor import Tensor
 from portanet.nn import functional as F
 from portanet.nn import init
 from portanet.nn.module import Module
-from portanet.nn.packed import PackedWeight
 from portanet.ops.creation import zeros
 
 __all__ = ["Linear"]
@@ -29,7 +28,7 @@ class Linear(Module):
         self, in_features: int, out_features: int, bias: bool = True, device: DeviceLike | None = None
     ) -> None:
         self.in_features, self.out_features = in_features, out_features
-        self.weight = Parameter(zeros((out_features, in_features), dtype=self.precision.param, device=device))
+        self.weight = Parameter(init.blank((out_features, in_features), self.precision.param, device))
         self.bias = Parameter(zeros(out_features, device=device)) if bias else None
         self.weight._convert(self.precision, self._storage_dtype("weight", self.precision))
         self.reset_parameters()
@@ -45,11 +44,7 @@ class Linear(Module):
             init.uniform_(self.bias, -bound, bound)
 
     def forward(self, x: Tensor) -> Tensor:
-        weight: Tensor | PackedWeight = self.weight
-        if isinstance(weight, PackedWeight):
-            y = weight.linear(x, self.bias)
-        else:
-            y = (F.bit_linear if self._weights_are_ternary(self._precision) else F.linear)(x, weight, self.bias)
+        y = (F.bit_linear if self._weights_are_ternary(self._precision) else F.linear)(x, self.weight, self.bias)
         return y if self.lora is None else y + self.lora(x)
 
     def extra_repr(self) -> str:

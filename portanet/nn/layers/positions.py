@@ -1,9 +1,12 @@
-"""Position encodings as layers. They hold no table, so they have no longest sequence and nothing to save."""
+"""Position encodings as layers. They hold no table of angles, so they have no longest sequence and nothing to save."""
+
+from collections.abc import Sequence
 
 from portanet.core.tensor import Tensor
 from portanet.errors import ShapeError
 from portanet.nn import functional as F
 from portanet.nn.module import Module
+from portanet.ops.creation import asarray
 from portanet.ops.operands import as_tensor
 
 __all__: list[str] = ["RotaryEmbedding", "SinusoidalPositions"]
@@ -15,11 +18,23 @@ class RotaryEmbedding(Module):
     x is (..., length, head_dim). If `head_dim` is given, it is checked.
     """
 
-    def __init__(self, head_dim: int | None = None, *, base: float = 10000.0, interleaved: bool = False) -> None:
+    divisors: Tensor | None = None
+
+    def __init__(
+        self,
+        head_dim: int | None = None,
+        *,
+        base: float = 10000.0,
+        interleaved: bool = False,
+        divisors: Sequence[float] = (),
+    ) -> None:
         self.head_dim, self.base, self.interleaved = head_dim, base, interleaved
+        table = asarray(divisors, dtype=self.precision.stable.arithmetic) if len(divisors) else None
+        self.register_buffer("divisors", table, persistent=False)
 
     def forward(self, x: Tensor, positions: Tensor | int | None = None) -> Tensor:
-        return F.rotary(_of_width(self, x, self.head_dim), positions, base=self.base, interleaved=self.interleaved)
+        x = _of_width(self, x, self.head_dim)
+        return F.rotary(x, positions, base=self.base, interleaved=self.interleaved, divisors=self.divisors)
 
     def extra_repr(self) -> str:
         return f"head_dim={self.head_dim}, base={self.base}, interleaved={self.interleaved}"
