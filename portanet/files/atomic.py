@@ -1,4 +1,4 @@
-"""Replaces a file atomically: write a draft beside it, fsync, rename, and fsync the folder."""
+"""Replaces a file atomically: write a draft beside it, fsync, rename, and fsync the folder. Makes a folder whole."""
 
 import errno
 import glob
@@ -11,6 +11,8 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+
+from portanet.errors import FileAccessError
 
 _WAITS_FOR_READERS = (0.01, 0.1, 0.4, 0.5, 1, 1, 2) if sys.platform == "win32" else ()  # seconds
 
@@ -32,6 +34,30 @@ def replacing(path: Path) -> Iterator[Path]:
         _rename(draft, path)
     with suppress(OSError), _opened(path.parent) as parent:  # not every system can open a folder
         os.fsync(parent)
+
+
+@contextmanager
+def creating_folder(path: Path) -> Iterator[Path]:
+    """Yield a draft to fill, which then becomes the folder `path`. That must be new or empty."""
+    require_new_folder(path)
+    place = Path(os.path.realpath(path))
+    try:
+        place.parent.mkdir(parents=True, exist_ok=True)
+        with _workspace(place) as workspace:
+            (draft := workspace / "draft").mkdir()
+            yield draft
+            if place.exists():  # it may be a mount point or a shell's working directory, so it stays
+                for file in list(draft.iterdir()):
+                    shutil.move(file, place / file.name)
+            else:
+                draft.rename(place)
+    except OSError as error:
+        raise FileAccessError(f"cannot write the folder {path}: {error.strerror or error}; name another") from None
+
+
+def require_new_folder(path: Path) -> None:
+    if os.path.exists(path) and not (path.is_dir() and not any(path.glob("*"))):  # noqa: PTH110
+        raise FileAccessError(f"{path} is there already, and is not an empty folder; name a new one")
 
 
 def _rename(draft: Path, path: Path) -> None:

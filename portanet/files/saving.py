@@ -20,6 +20,7 @@ from portanet.dtypes import UnknownDTypeError
 from portanet.errors import DTypeError, FileAccessError, FileFormatError, MissingFileError, PortanetError
 from portanet.files.atomic import replacing
 from portanet.files.diagnosis import explain
+from portanet.files.opening import open_safetensors
 from portanet.files.structure import flatten, unflatten
 from portanet.files.versions import require_readable
 
@@ -57,7 +58,7 @@ def load(path: str | os.PathLike[str], device: DeviceLike | None = None) -> Any:
     where = as_device(device)
     try:
         path.open("rb").close()  # safetensors does not say why it cannot
-        with safetensors.safe_open(path, "numpy") as file:
+        with open_safetensors(path) as file:
             return _read(file, path, lambda array: upload(array, where))
     except FileNotFoundError:
         raise MissingFileError(f"load: there is no file {path}; check the path") from None

@@ -14,6 +14,7 @@ from typing import Any
 
 import portanet as pn
 from portanet import nn
+from portanet.models.resnet import ResNet, ResNetConfig
 
 ImageShape = tuple[int, int, int]  # channels, height, width
 
@@ -75,6 +76,12 @@ class ViT(nn.Module):
         return logits
 
 
+def _resnet(image_shape: ImageShape, classes: int, *, blocks: Sequence[int], bottleneck: bool, width: int) -> ResNet:
+    first, second, third, fourth = blocks
+    stages = (first, second, third, fourth)
+    return ResNet(ResNetConfig(blocks=stages, bottleneck=bottleneck, width=width, num_classes=classes))
+
+
 @dataclass(frozen=True)
 class Architecture:
     """`build(image_shape, classes, **settings)` makes the network.
@@ -90,4 +97,10 @@ ARCHITECTURES = {
     "mlp": Architecture(MLP, {"hidden": [512, 256]}),
     "cnn": Architecture(CNN, {"channels": [32, 64]}),
     "vit": Architecture(ViT, {"grid": 4, "width": 64, "depth": 2, "heads": 4, "hidden": 128}),
+}
+"""Those that `portanet train` offers to train from scratch."""
+
+RESNET = "timm_resnet"
+ALL_ARCHITECTURES = ARCHITECTURES | {
+    RESNET: Architecture(_resnet, {"blocks": [2, 2, 2, 2], "bottleneck": False, "width": 64})
 }

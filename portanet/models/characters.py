@@ -1,9 +1,11 @@
 """The tokenizer of a model that reads one character at a time."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from portanet.errors import ArgumentError
 from portanet.models.tokenizer import Tokenizer, tokens_below
+from portanet.models.tokenizer_files import TokenizerFiles, write_tokenizer_files
 
 
 class CharacterTokenizer(Tokenizer):
@@ -24,3 +26,9 @@ class CharacterTokenizer(Tokenizer):
 
     def decode(self, tokens: Sequence[int]) -> str:
         return "".join(self.characters[token] for token in tokens_below(len(self.characters), tokens))
+
+    def save(self, folder: Path) -> None:
+        """As byte-pair encoding with no merges."""
+        model = {"type": "BPE", "vocab": self._tokens, "merges": []}
+        pipeline = {"version": "1.0", "added_tokens": [], "model": model, "decoder": {"type": "Fuse"}}
+        write_tokenizer_files(folder, TokenizerFiles(pipeline, [], {}, {}, {}))

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NoReturn
 
 from portanet.errors import ArgumentError, FileFormatError
@@ -31,8 +31,13 @@ def read_templates(repository: Repository, settings: Mapping[str, Any]) -> dict[
     raise FileFormatError(f"the chat_template of {repository} is neither text nor a list of named texts; correct it")
 
 
-def render(templates: Mapping[str, str], messages: Sequence[Any], special_tokens: Mapping[str, str]) -> str:
-    """The text that asks for the next reply."""
+def render(
+    templates: Mapping[str, str],
+    messages: Sequence[Any],
+    special_tokens: Mapping[str, str],
+    add_generation_prompt: bool = True,
+) -> str:
+    """The text of the messages, which with `add_generation_prompt` goes on to ask for the next reply."""
     if "default" not in templates:
         raise ArgumentError(
             f"the model's chat templates are {', '.join(templates)}, and none is the default; save one as "
@@ -43,11 +48,11 @@ def render(templates: Mapping[str, str], messages: Sequence[Any], special_tokens
         raise ArgumentError(
             f"encode_chat: got {messages!r:.60}; pass a list of messages such as [{{'role': 'user', 'content': 'Hi'}}]"
         )
-    jinja = _environment()
+    _environment()  # here, so that a missing package is not blamed on the template
     try:
         # Templates ask whether `tools is not none`, which an undefined name would be.
-        given = {"messages": chat, "tools": None, "documents": None, "add_generation_prompt": True}
-        return str(jinja.from_string(templates["default"]).render(**special_tokens, **given))
+        given = {"messages": chat, "tools": None, "documents": None, "add_generation_prompt": add_generation_prompt}
+        return str(_compiled(templates["default"]).render(**special_tokens, **given))
     except Exception as error:  # a template is a program, and can fail in any way
         line = f" at line {error.lineno}" if hasattr(error, "lineno") else ""
         raise ArgumentError(f"the model's chat template failed{line} ({error}); pass the prompt as raw text") from None
@@ -62,6 +67,11 @@ def _tidied(message: Any) -> Any:
         if name in fields:
             return {"thinking": fields[name]} | fields | {"reasoning_content": fields[name]}
     return fields
+
+
+@lru_cache(maxsize=16)
+def _compiled(template: str) -> Any:
+    return _environment().from_string(template)
 
 
 @cache

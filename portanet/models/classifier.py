@@ -8,19 +8,19 @@ import portanet as pn
 from portanet import nn
 from portanet.errors import ArgumentError, FileFormatError, ShapeError
 from portanet.models import classifier_file
-from portanet.models.architectures import ARCHITECTURES
+from portanet.models.architectures import ALL_ARCHITECTURES
 
 
 class ImageClassifier(nn.Module):
     """Maps raw pixels, `(n, *image_shape)` from 0 to 255, to logits, `(n, len(classes))`.
 
     Args:
-        architecture: The network's name: `"mlp"`, `"cnn"` or `"vit"`.
+        architecture: The network's name: `"mlp"`, `"cnn"`, `"vit"` or, for colour, `"timm_resnet"`.
         image_size: `(height, width)`.
         classes: The name of each class, in the order of the logits.
         channels: 1 for grey images, `(height, width)`, or 3 for colour ones, `(height, width, 3)`.
         style: How `portanet.data.read_picture` should prepare a picture for this model.
-        mean, std: The network sees `(pixel − mean) / std`.
+        mean, std: The network sees `(pixel − mean) / std`. Each is one number, or one for each channel.
         settings: Replaces some of the architecture's usual settings, as in `{"hidden": [64]}`.
     """
 
@@ -32,29 +32,36 @@ class ImageClassifier(nn.Module):
         classes: Sequence[str],
         channels: int = 1,
         style: str = "plain",
-        mean: float = 0.0,
-        std: float = 255.0,
+        mean: float | Sequence[float] = 0.0,
+        std: float | Sequence[float] = 255.0,
         settings: Mapping[str, Any] | None = None,
     ) -> None:
-        if architecture not in ARCHITECTURES:
+        if architecture not in ALL_ARCHITECTURES:
             raise ArgumentError(
-                f"ImageClassifier: there is no architecture {architecture!r}; choose from {', '.join(ARCHITECTURES)}"
+                f"ImageClassifier: there is no architecture {architecture!r}; "
+                f"choose from {', '.join(ALL_ARCHITECTURES)}"
             )
         height, width = image_size
         self.architecture = architecture
-        self.settings = {**ARCHITECTURES[architecture].settings, **(settings or {})}
+        self.settings = {**ALL_ARCHITECTURES[architecture].settings, **(settings or {})}
         self.image_size = (height, width)
         self.channels, self.style = channels, style
         self.image_shape = self.image_size if channels == 1 else (height, width, channels)
         self.classes = tuple(classes)
-        self.mean, self.std = float(mean), float(std)
-        self.network = ARCHITECTURES[architecture].build((channels, height, width), len(self.classes), **self.settings)
+        self.mean, self.std = _levels("mean", mean, channels), _levels("std", std, channels)
+        build = ALL_ARCHITECTURES[architecture].build
+        self.network = build((channels, height, width), len(self.classes), **self.settings)
 
     def forward(self, pixels: pn.Tensor) -> pn.Tensor:
         if pixels.shape[1:] != self.image_shape:
             sides = ", ".join(map(str, self.image_shape))
             raise ShapeError(f"ImageClassifier: got shape {pixels.shape}; pass a batch of shape (n, {sides})")
-        images = (pixels.astype(self.precision.param.arithmetic) - self.mean) / self.std
+        dtype = self.precision.param.arithmetic
+        mean, std = (
+            pn.asarray(each, dtype=dtype, device=pixels.device) if isinstance(each, tuple) else each
+            for each in (self.mean, self.std)
+        )
+        images = (pixels.astype(dtype) - mean) / std
         logits: pn.Tensor = self.network(images[:, None] if self.channels == 1 else images.permute(0, 3, 1, 2))
         return logits
 
@@ -88,3 +95,11 @@ class ImageClassifier(nn.Module):
                 f"the settings and weights in {path} do not make a model; train it again, or upgrade portanet"
             ) from error
         return classifier.eval()
+
+
+def _levels(name: str, given: float | Sequence[float], channels: int) -> float | tuple[float, ...]:
+    if not isinstance(given, Sequence):
+        return float(given)
+    if len(given) != channels:
+        raise ArgumentError(f"ImageClassifier: {name} has {len(given)} numbers; give one, or one a channel")
+    return tuple(map(float, given))

@@ -12,7 +12,7 @@ from typing import Any
 import portanet as pn
 from portanet.errors import FileFormatError
 from portanet.files.versions import require_readable
-from portanet.models.architectures import ARCHITECTURES
+from portanet.models.architectures import ALL_ARCHITECTURES
 
 KIND = "portanet.image_classifier"
 VERSION = 1
@@ -58,11 +58,15 @@ def read(path: str | os.PathLike[str]) -> Contents:
 
 def _read_version_1(saved: Mapping[str, Any], path: str | os.PathLike[str]) -> Contents:
     match saved:
-        case {"architecture": {"name": str(name)}} if name not in ARCHITECTURES:
+        case {"architecture": {"name": str(name)}} if name not in ALL_ARCHITECTURES:
             raise FileFormatError(f"{path} holds a {name!r} model, which this portanet cannot build; upgrade portanet")
         case {
             "architecture": {"name": str(name), "settings": dict(settings)},
-            "input": {"size": [int(height), int(width)], "mean": float(mean), "std": float(std)},
+            "input": {
+                "size": [int(height), int(width)],
+                "mean": float() | [*_] as mean,
+                "std": float() | [*_] as std,
+            },
             "classes": list(classes),
             "precision": dict(slots),
             "weights": dict(weights),

@@ -1,33 +1,21 @@
 """From a published `config.json` to a model's class and config, as transformers and timm read it.
 
-A setting that changes their result is either followed or in one of the tables here, which give the only value that
-portanet computes. The rest, such as `use_cache` and `pretraining_tp`, change no result there either.
+A setting that changes their result is either followed or in one of the tables here and in
+`llama_configs.py`, which give the only value that portanet computes. The rest, such as `use_cache` and
+`pretraining_tp`, change no result there either.
 """
 
 import dataclasses
 from collections.abc import Mapping
 from importlib import resources
-from typing import Any, TypeVar
+from typing import Any
 
 from portanet.errors import FileFormatError
 from portanet.models.gpt2 import GPT2, GPT2Config
-from portanet.models.llama import Llama, LlamaConfig
+from portanet.models.llama import FULL, Llama
+from portanet.models.llama_configs import FAMILIES, read_llama_config
 from portanet.models.resnet import ResNet, ResNetConfig
-from portanet.models.settings import (
-    FLAG,
-    INTEGER,
-    NUMBER,
-    POSITIVE,
-    SIZE,
-    TEXT,
-    WHOLE,
-    Kind,
-    Settings,
-    list_of,
-    row_of,
-)
-
-C = TypeVar("C", GPT2Config, LlamaConfig)
+from portanet.models.settings import NUMBER, POSITIVE, SIZE, TEXT, WHOLE, Kind, Settings, filled, list_of, row_of
 
 _ANY_MODEL = dict.fromkeys(["quantization_config", "auto_map", "configuration_files"]) | {
     "transformers_weights": "model.safetensors"
@@ -35,15 +23,12 @@ _ANY_MODEL = dict.fromkeys(["quantization_config", "auto_map", "configuration_fi
 _LANGUAGE_MODEL: dict[str, Any] = {
     "is_causal": True,
     "is_encoder_decoder": False,
-    "sliding_window": None,
     "attention_chunk_size": None,
     "kv_sharing_modes": None,
     "per_layer_config": {},
     "pruned_heads": {},
 }
 _GPT2 = {"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False, "add_cross_attention": False}
-_LLAMA = {"rope_interleaved": False, "partial_rotary_factor": 1}
-_ROPE = {"rope_type": "default", "type": "default", "partial_rotary_factor": 1, "full_attention": None}
 _TIMM = {"global_pool": "avg", "crop_mode": "center", "label_offset": 0, "custom_load": False}
 _TIMM_ARGUMENTS = {"global_pool": "avg", "in_chans": 3, "output_stride": 32, "drop_rate": 0, "drop_path_rate": 0}
 
@@ -62,7 +47,6 @@ _RESNETS = {
 }
 _PHOTO_SHAPE = row_of("[3, height, width]", Kind("3", lambda channels: channels == 3), SIZE, SIZE)
 _NAMES = Kind("a list, or an object with numbers for keys", lambda value: isinstance(value, list | dict))
-_KINDS: dict[Any, Kind] = {int: SIZE, int | None: SIZE, float: NUMBER, bool: FLAG, str: TEXT}
 
 
 def read_config(values: Mapping[str, Any]) -> tuple[Any, Any]:
@@ -71,35 +55,30 @@ def read_config(values: Mapping[str, Any]) -> tuple[Any, Any]:
     match values:
         case {"model_type": "gpt2"}:
             return GPT2, _gpt2_config(settings)
-        case {"model_type": "llama"}:
-            return Llama, _llama_config(settings)
+        case {"model_type": str(model_type)} if model_type in FAMILIES:
+            name = FAMILIES[model_type].name
+            _require_a_plain_decoder(settings, f"{name}ForCausalLM", f"{name}Model", f"{name}TextModel")
+            return Llama, read_llama_config(model_type, settings)
+        case {"model_type": "gemma3"}:  # which also sees pictures
+            _require_a_plain_decoder(settings, "Gemma3ForConditionalGeneration", "Gemma3ForCausalLM", "Gemma3Model")
+            _require_a_plain_decoder(text := settings.section("text_config"), "Gemma3ForCausalLM")
+            return Llama, read_llama_config("gemma3_text", text)
         case {"architecture": str(name)} if name in _RESNETS:
             return ResNet, _resnet_config(_RESNETS[name], settings)
     name = values.get("architecture") or values.get("model_type") or "is not named in config.json, and so"
     raise FileFormatError(
-        f"the architecture {name} is not supported; use gpt2 or llama as transformers saves them, or "
-        f"{', '.join(_RESNETS)} as timm does"
+        f"the architecture {name} is not supported; use gpt2, {', '.join(FAMILIES)} as transformers saves them, or "
+        f"{', '.join(_RESNETS)} as timm does. Other kinds of model run with their own library on the PyTorch device "
+        "(portanet-torch)"
     )
 
 
 def _gpt2_config(settings: Settings) -> GPT2Config:
     _require_a_plain_decoder(settings, "GPT2LMHeadModel", "GPT2Model")
-    settings.refuse_other_than(_GPT2)
-    return _filled(GPT2Config, settings, {name: settings.get(alias, SIZE) for name, alias in _GPT2_ALIASES.items()})
-
-
-def _llama_config(settings: Settings) -> LlamaConfig:
-    _require_a_plain_decoder(settings, "LlamaForCausalLM", "LlamaModel")
-    settings.refuse_other_than(_LLAMA)
-    # Older files have rope_theta at the top, and the rest under rope_scaling.
-    rope = settings.section("rope_scaling" if settings.values.get("rope_scaling") else "rope_parameters")
-    rope.refuse_other_than(_ROPE)
-    theta = rope.get("rope_theta", POSITIVE, settings.get("rope_theta", POSITIVE))
-    config = _filled(LlamaConfig, settings, {"rope_theta": theta}, skipped="pad_token_id")
-    # Some files say -1, which counts from the end. Others give a token that the table has no row for.
-    padding = settings.get("pad_token_id", INTEGER)
-    has_a_row = padding is not None and -config.vocab_size <= padding < config.vocab_size
-    return dataclasses.replace(config, pad_token_id=padding if has_a_row else None)
+    layers = settings.get("layer_types", list_of(TEXT), [])
+    settings.refuse_other_than(_GPT2 | {"sliding_window": None, "layer_types": [FULL] * len(layers)})
+    aliased = {name: settings.get(alias, SIZE) for name, alias in _GPT2_ALIASES.items()}
+    return filled(GPT2Config, settings, [field.name for field in dataclasses.fields(GPT2Config)], aliased)
 
 
 def _require_a_plain_decoder(settings: Settings, *classes: str) -> None:
@@ -107,15 +86,7 @@ def _require_a_plain_decoder(settings: Settings, *classes: str) -> None:
     for name in names if isinstance(names, list) else [names]:
         if name not in classes:
             raise FileFormatError(f"the architecture {name} is not supported; use a {classes[0]}")
-    layers = settings.get("layer_types", list_of(TEXT), [])
-    settings.refuse_other_than(_LANGUAGE_MODEL | {"layer_types": ["full_attention"] * len(layers)})
-
-
-def _filled(kind: type[C], settings: Settings, overrides: Mapping[str, Any], skipped: str = "") -> C:
-    """A config with the settings that it has fields for. `overrides` were found under other names, and win."""
-    fields = [field for field in dataclasses.fields(kind) if field.name != skipped]
-    given = {each.name: overrides.get(each.name) or settings.get(each.name, _KINDS[each.type]) for each in fields}
-    return kind(**{name: value for name, value in given.items() if value is not None})
+    settings.refuse_other_than(_LANGUAGE_MODEL)
 
 
 def _resnet_config(usual: ResNetConfig, settings: Settings) -> ResNetConfig:

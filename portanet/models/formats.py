@@ -4,15 +4,15 @@ import os
 from pathlib import Path
 
 from portanet.errors import FileFormatError, MissingFileError
+from portanet.models.gguf.file import is_gguf
 
 _BY_NAME = {
     **dict.fromkeys(["*model*.bin", "*.pt", "*.pth", "*.ckpt"], "a PyTorch pickle, which could run code"),
     "*.onnx": "an ONNX model",
-    "*.gguf": "a GGUF model",
     "*.h5": "an HDF5 file, as Keras saves",
     "*.msgpack": "a Flax model",
 }
-_REMEDY = "portanet reads weights only as safetensors, beside a config.json"
+_REMEDY = "portanet reads weights only as safetensors beside a config.json, or as GGUF"
 
 
 def refuse_other_formats(source: str | os.PathLike[str]) -> None:
@@ -23,12 +23,9 @@ def refuse_other_formats(source: str | os.PathLike[str]) -> None:
     if path.is_file() and (kind := _named_as(path)):
         raise FileFormatError(f"{path} is {kind}; {_REMEDY}")
     files = sorted(path.glob("*"))
-    if path / "adapter_config.json" in files:
-        raise FileFormatError(
-            f"{path} has PEFT's adapter_config.json, and its adapters would go unused; merge them with PEFT's "
-            "merge_and_unload and save that in a new folder, or move the file away to load the model without them"
-        )
     if not any(file.match("*.safetensors*") for file in files):
+        if gguf := next(filter(is_gguf, files), None):
+            raise MissingFileError(f"{path} has no model.safetensors; to load a GGUF file, name it, as in {gguf}")
         for file in files:
             if kind := _named_as(file):
                 raise MissingFileError(

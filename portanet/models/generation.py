@@ -1,7 +1,7 @@
 """The settings of `generation_config.json`, with transformers' names and meanings: which are followed, and how."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,8 @@ _FOLLOWED: dict[str, Kind] = {
     "min_p": Kind("a share from 0 to 1", lambda value: NUMBER.fits(value) and 0 <= value <= 1),
     "pad_token_id": INTEGER,
 }
+_NOT_FOR_LOGITS = ("min_p", "pad_token_id")
+_IDLE = {"repetition_penalty": 1, "no_repeat_ngram_size": 0, "min_length": 0, "min_new_tokens": 0}
 
 # Each of these is refused unless it has the value here, at which it does nothing.
 _REFUSED: dict[str, Any] = {
@@ -86,14 +88,11 @@ def checked(defaults: Mapping[str, Any], given: Mapping[str, Any], *, is_greedy:
 
 
 class LogitsProcessor:
-    """Penalizes, forbids and forces tokens, in transformers' order, for up to `count` tokens after the prompts."""
+    """Penalizes, forbids and forces tokens, in transformers' order, for up to `count` tokens after a prompt."""
 
-    def __init__(
-        self, settings: Mapping[str, Any], prompts: NDArray[np.int64], count: int, end_tokens: Collection[int]
-    ) -> None:
-        self._settings, self._end_tokens, self._start = settings, list(end_tokens), prompts.shape[1]
-        if (padding := settings.get("pad_token_id")) is not None and padding not in end_tokens:
-            _refuse_padded(prompts, padding)
+    def __init__(self, settings: Mapping[str, Any], start: int, count: int, end_tokens: Collection[int]) -> None:
+        self._settings, self._end_tokens, self._start = settings, list(end_tokens), start
+        self.is_idle = all(name in _NOT_FOR_LOGITS or value == _IDLE.get(name) for name, value in settings.items())
         fewest = settings.get("min_new_tokens")
         self._shortest = settings.get("min_length", 0) if fewest is None else self._start + fewest
         self._first_free = self._start + (self._start == 1 and "forced_bos_token_id" in settings)
@@ -140,11 +139,12 @@ def _assign(logits: NDArray[np.float32], tokens: Any, value: float) -> None:
         logits[tokens[(tokens >= 0) & (tokens < len(logits))]] = value
 
 
-def _refuse_padded(prompts: NDArray[np.int64], padding: int) -> None:
+def refuse_padded(prompts: Sequence[list[int]], settings: Mapping[str, Any], ends: Collection[int]) -> None:
     """Refuse padding, which only transformers would mask. A token that all prompts start or end with is not padding."""
-    edges = prompts[:, [0, -1]] == padding
-    if (edges != edges[0]).any():
+    padding = settings.get("pad_token_id")
+    edges = {(prompt[0] == padding, prompt[-1] == padding) for prompt in prompts}
+    if padding not in ends and len(edges) > 1:
         raise ArgumentError(
             f"generate: some prompts are padded with the pad_token_id, {padding}, which would be read as text; "
-            "generate from each on its own, or pass pad_token_id=None if it is text"
+            "pass them unpadded, or pass pad_token_id=None if it is text"
         )

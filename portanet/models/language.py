@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from functools import partial, reduce
+from operator import add
 from types import MappingProxyType
 from typing import Any
 
@@ -10,10 +11,15 @@ import numpy as np
 
 import portanet as pn
 from portanet import nn
+from portanet.core.scope import scope
 from portanet.errors import ShapeError
 from portanet.models import decoding, generation
 from portanet.models.cache import LayerCache
+from portanet.models.decoder import Decoder
 from portanet.models.sampling import Sampler
+from portanet.nn import functional as F
+
+_FEWEST_LOGITS, _MOST_LOGITS, _FEWEST_TOKENS = 1 << 22, 1 << 25, 64  # to score at once
 
 ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "gelu": nn.GELU,
@@ -45,7 +51,10 @@ class LanguageModel(nn.Module, ABC):
 
     @abstractmethod
     def embed(self, tokens: pn.Tensor, positions: pn.Tensor) -> pn.Tensor:
-        """The first block's input, (batch, length, width), from the tokens and their positions, (length,)."""
+        """The first block's input, (batch, length, width), from the tokens and their positions.
+
+        Those are (length,), or (batch, length) where the texts of a batch have come to different places.
+        """
 
     @abstractmethod
     def blocks(self) -> Iterable[nn.Module]:
@@ -66,19 +75,51 @@ class LanguageModel(nn.Module, ABC):
         """The first of `tokens` is at position `start`, and a cache from `new_cache` holds what came before it.
 
         `only` picks the one token whose logits are wanted, which are then (batch, vocab_size). Under jit, pass both
-        numbers as tensors.
+        numbers as tensors. To give each text its own, `start` is (batch,) and `only` is (batch, 1).
         """
+        x = self._features(tokens, cache, start)
+        if isinstance(only, pn.Tensor) and only.ndim == 2:
+            return self.head(pn.take_along_axis(x, only[..., None], axis=1)[:, 0])
+        return self.head(x if only is None else x[:, only])
+
+    def losses(self, tokens: pn.Tensor, targets: pn.Tensor) -> tuple[pn.Tensor, pn.Tensor]:
+        """The sum of the cross-entropies of `targets`, and how many of them were the likeliest token.
+
+        Both arguments are (batch, length), and a target of −100 is left out. The logits are worked out for some tokens
+        at a time, and again in the backward pass, so that those of a large vocabulary are never all held at once.
+        """
+        with scope.set(slots=self.precision):  # as in `forward`
+            x, targets = self._features(tokens, None, 0).flatten(0, 1), targets.flatten()
+        chunks = -(-len(x) // self._tokens_to_score_at_once())
+        length, run = -(-len(x) // chunks), partial(nn.checkpoint, self._score) if chunks > 1 else self._score
+        parts = [run(x[at : at + length], targets[at : at + length]) for at in range(0, len(x), length)]
+        return reduce(add, [loss for loss, _ in parts]), reduce(add, [correct for _, correct in parts])
+
+    def _tokens_to_score_at_once(self) -> int:
+        """Working logits out twice costs time, so they are cut up only past a quarter of the weights' memory."""
+        weights = sum(each.size * each.dtype.itemsize for each in (*self.parameters(), *self.buffers()))
+        logits = min(max(weights // 4 // pn.float32.itemsize, _FEWEST_LOGITS), _MOST_LOGITS)
+        return max(logits // getattr(getattr(self, "config", None), "vocab_size", 1), _FEWEST_TOKENS)
+
+    def _score(self, x: pn.Tensor, targets: pn.Tensor) -> tuple[pn.Tensor, pn.Tensor]:
+        with scope.set(slots=self.precision):
+            logits = self.head(x)
+        return F.cross_entropy(logits, targets, reduction="sum"), (logits.argmax(axis=-1) == targets).sum()
+
+    def _features(self, tokens: pn.Tensor, cache: Sequence[LayerCache] | None, start: pn.Tensor | int) -> pn.Tensor:
+        """The last block's output."""
         if tokens.ndim != 2 or tokens.shape[1] > self.context_length:
             raise ShapeError(
                 f"{type(self).__name__}: got tokens of shape {tokens.shape}; pass (batch, length), with a length of at "
                 f"most the context length, {self.context_length}"
             )
-        positions = start + pn.arange(tokens.shape[1], device=tokens.device)
+        first = start[:, None] if isinstance(start, pn.Tensor) and start.size > 1 else start
+        positions = first + pn.arange(tokens.shape[1], device=tokens.device)
         x = self.embed(tokens, positions)
         for number, block in enumerate(self.blocks()):
             run = partial(nn.checkpoint, block) if self.checkpoint_activations and cache is None else block
             x = run(x, positions, None if cache is None else cache[number])
-        return self.head(x if only is None else x[:, only])
+        return x
 
     def new_cache(self, batch: int, capacity: int) -> list[LayerCache]:
         """Room for the keys and values of `capacity` tokens in each of `batch` texts."""
@@ -98,8 +139,10 @@ class LanguageModel(nn.Module, ABC):
         seed: int | None = None,
         end_tokens: Collection[int] | None = None,
         **settings: Any,
-    ) -> pn.Tensor:
+    ) -> Any:
         """The prompts `tokens`, (batch, length), each followed by up to `max_new_tokens` more.
+
+        If the prompts are a list of several lengths, the result is a list too, with a tensor for each.
 
         Args:
             temperature: Divides the logits. At 0 the likeliest token is taken.
@@ -115,7 +158,11 @@ class LanguageModel(nn.Module, ABC):
         prompts = decoding.as_prompts(tokens, self.context_length)
         sampling: dict[str, Any] = {"top_k": top_k, "top_p": top_p, "seed": seed, "end_tokens": end_tokens}
         columns = list(self.stream(prompts, max_new_tokens, temperature, **sampling, **settings))
-        return pn.asarray(np.column_stack([prompts, *columns]), device=next(self.parameters()).device)
+        written = np.array(columns, np.int64).reshape(-1, len(prompts)).T
+        texts, device = list(map(np.append, prompts, written)), next(self.parameters()).device
+        if len(set(map(len, texts))) > 1:
+            return [pn.asarray(text, device=device) for text in texts]
+        return pn.asarray(np.stack(texts), device=device)
 
     def stream(
         self,
@@ -130,8 +177,26 @@ class LanguageModel(nn.Module, ABC):
         **settings: Any,
     ) -> Iterator[list[int]]:
         """As `generate`, but yields each step's tokens, one for each text, as soon as they are chosen."""
+        sampling: dict[str, Any] = {"top_k": top_k, "top_p": top_p, "seed": seed, "end_tokens": end_tokens}
+        return self._stream(None, tokens, max_new_tokens, temperature, **sampling, **settings)
+
+    def _stream(
+        self,
+        decoder: Decoder | None,
+        tokens: Any,
+        max_new_tokens: int,
+        temperature: float,
+        /,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        seed: int | None = None,
+        end_tokens: Collection[int] | None = None,
+        **settings: Any,
+    ) -> Iterator[list[int]]:
+        """With a `decoder` from an earlier call, what that has read is not read again."""
         prompts = decoding.as_prompts(tokens, self.context_length)
         ends = self.end_tokens if end_tokens is None else end_tokens
         settings = generation.checked(self.generation_config, settings, is_greedy=not temperature)
         sampler = Sampler(temperature, top_k, top_p, seed, settings.get("min_p", 0))
-        return decoding.continuation(self, prompts, max_new_tokens, sampler, ends, settings)
+        decoder = decoder or Decoder(self, len(prompts))
+        return decoding.continuation(decoder, prompts, max_new_tokens, sampler, ends, settings)

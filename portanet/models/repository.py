@@ -30,8 +30,10 @@ def hub_package(name: str) -> Any:
 class Repository:
     """A folder, if there is one of this name, and otherwise a model on the hub. Files are fetched as they are used."""
 
-    def __init__(self, name_or_folder: str | os.PathLike[str], revision: str | None = None) -> None:
-        self.name, self._revision = os.fspath(name_or_folder), revision
+    def __init__(
+        self, name_or_folder: str | os.PathLike[str], revision: str | None = None, subfolder: str = ""
+    ) -> None:
+        self.name, self._revision, self._subfolder = os.fspath(name_or_folder), revision, subfolder
         self._trouble: BaseException | None = None  # why the hub could not say whether it has a file
         self._is_local = os.path.isdir(self.name)  # noqa: PTH112  (Path.is_dir raises for a name that is too long)
         if self._is_local:
@@ -48,6 +50,7 @@ class Repository:
         """The path of one of the model's files, or None if it has no such file."""
         if PurePosixPath(file).name != file or "\\" in file:
             raise FileFormatError(f"{self} refers to {file}, which is outside its folder; use another copy")
+        file = str(PurePosixPath(self._subfolder, file))
         path = Path(self.name, file) if self._is_local else self._download(file)
         return path if path is not None and os.path.lexists(path) else None  # a broken link fails when it is read
 

@@ -1,12 +1,14 @@
 """Takes values from a model's JSON, checking each, and refuses by name what portanet does not compute."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, get_type_hints
 
 from portanet.errors import ArgumentError
+
+C = TypeVar("C")
 
 _LONGEST_SHOWN = 60
 
@@ -33,6 +35,7 @@ POSITIVE = Kind("a positive number", lambda value: NUMBER.fits(value) and value 
 INTEGER = Kind("an integer", lambda value: NUMBER.fits(value) and isinstance(value, Integral))
 WHOLE = Kind("an integer from 0 up", lambda value: INTEGER.fits(value) and value >= 0)
 SIZE = Kind("a positive integer", lambda value: INTEGER.fits(value) and value > 0)
+_KINDS: dict[Any, Kind] = {int: SIZE, int | None: SIZE, float: NUMBER, bool: FLAG, str: TEXT}
 
 
 def list_of(kind: Kind) -> Kind:
@@ -65,6 +68,11 @@ class Settings:
             raise ArgumentError(f"{self.path}{name} cannot be {_shown(value)}; it must be {kind.description}")
         return value
 
+    def need(self, name: str, kind: Kind) -> Any:
+        if (value := self.get(name, kind)) is None:
+            raise ArgumentError(f"{self.path}{name} is missing; it must be {kind.description}")
+        return value
+
     def section(self, name: str) -> "Settings":
         return Settings(self.get(name, OBJECT, {}), f"{self.path}{name}.")
 
@@ -75,6 +83,13 @@ class Settings:
                 raise ArgumentError(
                     f"the option {self.path}{name}={_shown(value)} is not supported; {remedy.format(name=name)}"
                 )
+
+
+def filled(kind: type[C], settings: Settings, names: Collection[str], overrides: Mapping[str, Any]) -> C:
+    """A config whose fields of these `names` come from the settings, checked by their types, unless overridden."""
+    types = get_type_hints(kind)
+    given = {name: settings.get(name, _KINDS[types[name]]) for name in names if overrides.get(name) is None}
+    return kind(**{name: value for name, value in {**overrides, **given}.items() if value is not None})
 
 
 def _shown(value: Any) -> str:

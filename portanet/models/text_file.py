@@ -18,6 +18,7 @@ from portanet.models.gpt2 import GPT2, GPT2Config
 from portanet.models.language import LanguageModel
 from portanet.models.tokenizer import Tokenizer
 from portanet.models.weights import checksum
+from portanet.nn.lora import has_adapters
 
 KIND = "portanet.language_model"
 VERSION = 1
@@ -31,32 +32,37 @@ def from_scratch(model: GPT2, tokenizer: CharacterTokenizer) -> Origin:
     return {"gpt2": config, "characters": tokenizer.characters, "ternary": model.precision.ternary}
 
 
-def based_on(source: str) -> Origin:
+def based_on(source: str, quantize: str | None = None) -> Origin:
     """A local model goes by its absolute path, so that it is found from any working directory."""
-    return {"base": str(Path(source).absolute()) if os.path.exists(source) else source}  # noqa: PTH110
+    base = str(Path(source).absolute()) if os.path.exists(source) else source  # noqa: PTH110
+    return {"base": base} | ({"quantize": quantize} if quantize else {})
 
 
 def to_dict(model: LanguageModel, origin: Origin) -> dict[str, Any]:
     """What `pn.save` writes. For a model with adapters, it holds only those."""
-    has_adapters = any(isinstance(layer, nn.Linear) and layer.lora is not None for layer in model.modules())
-    key, state = ("adapters", nn.lora_state_dict(model)) if has_adapters else ("weights", model.state_dict())
+    key, state = ("adapters", nn.lora_state_dict(model)) if has_adapters(model) else ("weights", model.state_dict())
     return {"kind": KIND, "version": VERSION, **origin, key: {name: tensor.numpy() for name, tensor in state.items()}}
 
 
 def read(
     path: Path,
     precision: pn.Precision | str,
-    load_base: Callable[[str], tuple[LanguageModel, Tokenizer]],
+    quantize: str | None,
+    load_base: Callable[[str, str | None], tuple[LanguageModel, Tokenizer]],
     checksum_of_base: Callable[[str], str],
 ) -> tuple[LanguageModel, Tokenizer]:
-    """Adapters are merged into the weights."""
+    """Adapters go on a base that is quantized as it was in training, unless `quantize` names another format."""
     saved = pn.load(path)
     match saved:
         case {"kind": str(kind), "version": int(version)} if kind == KIND:
             require_readable(version, VERSION, f"{path} is a language model of")
     match saved:
         case {"kind": str(kind), "base": str(base)} if kind == KIND:
-            model, tokenizer = load_base(found := _found(base, path))
+            found, format = _found(base, path), quantize or saved.get("quantize")
+            model, tokenizer = load_base(found, format if "adapters" in saved else None)
+            if format and has_adapters(model):  # the base's own, which only floats can take in
+                del model
+                model = nn.quantize(load_base(found, None)[0], format)
             if "adapters" in saved and saved.get("base_checksum") != checksum_of_base(found):
                 raise FileFormatError(
                     f"{path} holds adapters for other weights than {found} has now; put back the model that they were "
@@ -73,19 +79,16 @@ def read(
                 raise FileFormatError(f"{path} {problem}; train it again, or upgrade portanet") from error
             tokenizer = CharacterTokenizer(characters)
         case _:
-            raise FileFormatError(
-                f"{path} is a file that `portanet train text` did not save; give one that it did, or the folder that "
-                "holds a model's config.json"
-            )
+            raise _foreign(path)
     try:
         if "adapters" in saved:
-            nn.merge_lora(nn.load_lora(model, saved["adapters"]))
+            nn.load_lora(model, saved["adapters"])
         else:
             _tie_as_trained(model, saved["weights"])
             model.load_state_dict(saved["weights"])
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise FileFormatError(f"{path} {problem}; train it again") from error
-    return model.eval(), tokenizer
+    return (nn.quantize(model, quantize) if quantize and "weights" in saved else model).eval(), tokenizer
 
 
 def _tie_as_trained(model: Any, weights: Mapping[str, Any]) -> None:
@@ -106,6 +109,13 @@ def checksum_of(path: Path) -> str:
     """The checksum of the weights in the file. The base of adapters is checked when they are read."""
     saved = pn.load(path, "cpu")
     return checksum(saved["adapters" if "adapters" in saved else "weights"])
+
+
+def _foreign(path: Path) -> FileFormatError:
+    return FileFormatError(
+        f"{path} is a file that `portanet train text` did not save; give one that it did, or the folder that holds a "
+        "model's config.json"
+    )
 
 
 def _found(base: str, path: Path) -> str:

@@ -5,19 +5,24 @@ import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from os.path import commonprefix
+from pathlib import Path
 from typing import Any
 
 from portanet.errors import ArgumentError, FileFormatError
-from portanet.models import chat
+from portanet.models import chat, peft
+from portanet.models.gguf.file import is_gguf, open_gguf
+from portanet.models.gguf.tokenizer import read_gguf_tokenizer
 from portanet.models.repository import Repository, hub_package
-from portanet.models.tokenizer_files import TokenizerFiles, read_tokenizer_files
+from portanet.models.tokenizer_files import TokenizerFiles, read_tokenizer_files, write_tokenizer_files
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 _MOST_BYTES = 4  # of a character, in UTF-8
 _MOST_TOKENS = 1 << 32  # a model may have more tokens than its tokenizer, and those spare ones have no text
 _LOOSELY_SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
+_NO_TEMPLATE = "encode_chat: this model has no chat template; use encode, for a text to continue"
 
 
 class Tokenizer(ABC):
@@ -34,9 +39,12 @@ class Tokenizer(ABC):
     @abstractmethod
     def decode(self, tokens: Sequence[int]) -> str: ...
 
-    def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
-        """The tokens that ask for the next reply. A message is a dict such as `{"role": "user", "content": "Hi"}`."""
-        raise ArgumentError("encode_chat: this model has no chat template; use encode, for a text to continue")
+    def encode_chat(self, messages: Sequence[Mapping[str, str]], *, add_generation_prompt: bool = True) -> list[int]:
+        """The tokens that ask for the next reply. A message is a dict such as `{"role": "user", "content": "Hi"}`.
+
+        Without `add_generation_prompt` they stop after the last message, as a chat to train on does.
+        """
+        raise ArgumentError(_NO_TEMPLATE)
 
     def decode_stream(self, tokens: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
         """The text of `tokens` in pieces, as they come. A character that takes several tokens waits for the last.
@@ -68,19 +76,21 @@ class Tokenizer(ABC):
 class PublishedTokenizer(Tokenizer):
     """A tokenizer.json, which the `tokenizers` package runs, and the files that come with it."""
 
-    def __init__(self, repository: Repository) -> None:
-        files, package = read_tokenizer_files(repository), hub_package("tokenizers")
+    def __init__(self, files: TokenizerFiles, name: str) -> None:
+        """`name` is for messages, such as "the tokenizer of model.gguf"."""
+        package = hub_package("tokenizers")
         try:
-            self._tokenizer, self._run = _built(package, files)
+            self._source = _built(package, files)
+            self._tokenizer, self._run = _runnable(self._source, files)
         except Exception as error:  # it raises no narrower type
             reason = re.sub(r" at line \d+ column \d+", "", str(error))  # of the amended copy, which nobody sees
-            raise FileFormatError(
-                f"the tokenizer.json of {repository} is damaged ({reason}); use another copy"
-            ) from None
-        self._templates, self._special = files.templates, files.special_tokens
+            raise FileFormatError(f"{name} is damaged ({reason}); use another copy") from None
+        self._files = replace(files, pipeline={}, added_tokens=[])  # the package has its own copy of those
         self.has_chat_template = bool(files.templates)
-        ends = [self._special[name] for name in ("eos_token", "eot_token") if self._special.get(name)]
-        self.end_tokens = tuple(map(self._tokenizer.token_to_id, dict.fromkeys(ends)))
+        ends = dict.fromkeys(filter(None, map(files.special_tokens.get, ("eos_token", "eot_token"))))
+        self.end_tokens = tuple(
+            map(self._tokenizer.token_to_id, ends) if files.end_tokens is None else files.end_tokens
+        )
         added = [token["content"] for token in files.pipeline.get("added_tokens", []) + files.added_tokens]
         self._to_sanitize = list(filter(str.strip, added)) if files.settings.get("sanitize_control_tokens") else []
         # As in transformers, which leaves BPE alone since it keeps a text's own spaces.
@@ -89,35 +99,64 @@ class PublishedTokenizer(Tokenizer):
             self._open_endings += tuple(each[:end] for each in _LOOSELY_SPACED for end in range(1, len(each)))
 
     def encode(self, text: str) -> list[int]:
-        return self._encode(text, add_special_tokens=True)
+        return list(self._encoding(text, add_special_tokens=True).ids)
 
     def decode(self, tokens: Sequence[int]) -> str:
-        text = str(self._tokenizer.decode(tokens_below(_MOST_TOKENS, tokens), skip_special_tokens=True))
+        used = [token for token in tokens_below(_MOST_TOKENS, tokens) if token not in self._files.unused_tokens]
+        text = str(self._tokenizer.decode(used, skip_special_tokens=True))
         if self._cleans_up:
             for loose in _LOOSELY_SPACED:
                 text = text.replace(loose, loose.strip())
         return text
 
-    def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
-        if not self.has_chat_template:
-            return super().encode_chat(messages)
-        text = chat.render(self._templates, messages, self._special)
-        _refuse_tokens(self._to_sanitize, str(messages), "sanitize_control_tokens")
-        return self._encode(text, add_special_tokens=False)  # the template has written them
+    def encode_chat(self, messages: Sequence[Mapping[str, str]], *, add_generation_prompt: bool = True) -> list[int]:
+        text = self.render_chat(messages, add_generation_prompt=add_generation_prompt)
+        return list(self._encoding(text, add_special_tokens=False).ids)  # the template has written them
 
-    def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+    def render_chat(self, messages: Sequence[Mapping[str, str]], *, add_generation_prompt: bool = True) -> str:
+        """The text that `encode_chat` encodes."""
+        if not self.has_chat_template:
+            raise ArgumentError(_NO_TEMPLATE)
+        text = chat.render(self._files.templates, messages, self._files.special_tokens, add_generation_prompt)
+        _refuse_tokens(self._to_sanitize, str(messages), "sanitize_control_tokens")
+        return text
+
+    def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        """The tokens, with none put around them, and the start and end in `text` of the characters of each."""
+        encoding = self._encoding(text, add_special_tokens=False)
+        return list(encoding.ids), list(encoding.offsets)
+
+    def save(self, folder: Path) -> None:
+        """Write the files from which `load_tokenizer` and transformers' `AutoTokenizer` give the same tokens."""
+        write_tokenizer_files(folder, replace(self._files, pipeline=json.loads(self._source.to_str())))
+
+    def _encoding(self, text: str, *, add_special_tokens: bool) -> Any:
         try:
-            tokens = list(self._run(text, add_special_tokens=add_special_tokens).ids)
+            encoding = self._run(text, add_special_tokens=add_special_tokens)
         except TypeError:
             raise ArgumentError(f"encode: {text!r:.60} is not Unicode text; pass a valid string") from None
-        if fill := self._special.get("fill_token"):
+        if fill := self._files.special_tokens.get("fill_token"):
             _refuse_tokens([fill], text, "fill_token")
-        return tokens
+        return encoding
 
 
 def load_tokenizer(name_or_folder: str | os.PathLike[str], *, revision: str | None = None) -> Tokenizer:
-    """The tokenizer of a model that `from_pretrained` loads. It needs the `hub` extra, even for a folder."""
-    return PublishedTokenizer(Repository(name_or_folder, revision))
+    """The tokenizer of a model that `from_pretrained` loads. It needs the `hub` extra, even for a folder or a file."""
+    adapters = None if is_gguf(name_or_folder) else Repository(name_or_folder, revision)
+    if adapters and (base := peft.base_of(adapters)) and not adapters.find("tokenizer.json"):
+        files, name = _tokenizer_files(*base)
+        own_templates = chat.read_templates(adapters, adapters.settings("tokenizer_config.json", required=False))
+        return PublishedTokenizer(replace(files, templates=own_templates or files.templates), name)
+    return PublishedTokenizer(*_tokenizer_files(name_or_folder, revision))
+
+
+def _tokenizer_files(source: str | os.PathLike[str], revision: str | None) -> tuple[TokenizerFiles, str]:
+    """And what errors call them."""
+    if is_gguf(source):
+        file = open_gguf(source, revision)
+        return read_gguf_tokenizer(file), f"the tokenizer of {file}"
+    repository = Repository(source, revision)
+    return read_tokenizer_files(repository), f"the tokenizer.json of {repository}"
 
 
 def tokens_below(limit: int, tokens: Sequence[int]) -> list[int]:
@@ -128,10 +167,14 @@ def tokens_below(limit: int, tokens: Sequence[int]) -> list[int]:
     return numbers
 
 
-def _built(package: Any, files: TokenizerFiles) -> tuple[Any, Any]:
-    """The package's tokenizer, and the function that encodes with it."""
+def _built(package: Any, files: TokenizerFiles) -> Any:
     tokenizer = package.Tokenizer.from_str(json.dumps(files.pipeline))
     tokenizer.add_tokens([package.AddedToken(**token) for token in files.added_tokens])
+    return tokenizer
+
+
+def _runnable(tokenizer: Any, files: TokenizerFiles) -> tuple[Any, Any]:
+    """The form of the package's tokenizer that decodes, and the function that encodes with it."""
     splits_special = bool(files.settings.get("split_special_tokens"))
     if hasattr(tokenizer, "compile"):  # since tokenizers 1.0
         compiled = tokenizer.compile()

@@ -7,16 +7,18 @@ has. The model was trained with those, so here they are kept.
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from portanet.errors import FileFormatError
+from portanet.errors import FileAccessError, FileFormatError
+from portanet.files.atomic import replacing
 from portanet.models.chat import read_templates
 from portanet.models.repository import Repository
 
 Json = dict[str, Any]
 
+SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # SentencePiece's mark for one
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
-_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # SentencePiece's mark for one
 _END_OF_TEXT = "<|endoftext|>"
 _GPT2 = {"unk_token": _END_OF_TEXT, "bos_token": _END_OF_TEXT, "eos_token": _END_OF_TEXT, "add_prefix_space": False}
 _LLAMA = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
@@ -30,6 +32,14 @@ _DEFAULTS_BY_CLASS: dict[str, Json] = {
 }
 _PLAIN_CLASSES = ("", "PreTrainedTokenizer", "TokenizersBackend")
 _USUAL_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+# Settings that act outside tokenizer.json, and so are saved beside it.
+_SAVED = (
+    "split_special_tokens",
+    "clean_up_tokenization_spaces",
+    "sanitize_control_tokens",
+    "model_max_length",
+    "padding_side",
+)
 
 
 @dataclass(frozen=True)
@@ -42,6 +52,10 @@ class TokenizerFiles:
     """Those that have a name, such as "eos_token"."""
     templates: dict[str, str]
     settings: Json
+    end_tokens: tuple[int, ...] | None = None
+    """If they are not just those named "eos_token" and "eot_token"."""
+    unused_tokens: frozenset[int] = frozenset()
+    """They pad the vocabulary, and decode to nothing."""
 
 
 def read_tokenizer_files(repository: Repository) -> TokenizerFiles:
@@ -69,6 +83,35 @@ def read_tokenizer_files(repository: Repository) -> TokenizerFiles:
         raise FileFormatError(f"the tokenizer.json of {repository} is damaged ({error!r}); use another copy") from None
     special = {name: token["content"] for name, token in named.items()}
     return TokenizerFiles(pipeline, added, special, templates, settings)
+
+
+def write_tokenizer_files(folder: Path, files: TokenizerFiles) -> None:
+    """`files.pipeline` has all the added tokens. The config names no model's class, so no reader amends it."""
+    added = {str(token["id"]): _token("an added token", token) for token in files.pipeline["added_tokens"]}
+    # To name an ordinary token would make it a special one, which changes how a text is split.
+    texts = _texts(added.values())
+    settings: Json = {"tokenizer_class": "PreTrainedTokenizerFast", "added_tokens_decoder": added}
+    settings |= {name: text for name, text in files.special_tokens.items() if text in texts}
+    settings |= {name: files.settings[name] for name in _SAVED if name in files.settings}
+    lone = files.templates["default"] if list(files.templates) == ["default"] else None
+    if files.templates and lone is None:
+        settings["chat_template"] = [{"name": name, "template": each} for name, each in files.templates.items()]
+    contents = {
+        "tokenizer.json": json.dumps(files.pipeline, ensure_ascii=False),
+        "tokenizer_config.json": json.dumps(settings, indent=2),
+        "chat_template.jinja": lone,
+        "chat_template.json": None,
+    }
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, content in contents.items():
+            if content is None:
+                (folder / name).unlink(missing_ok=True)  # an earlier tokenizer's template would be taken for this one's
+            else:
+                with replacing(folder / name) as draft:
+                    draft.write_bytes(content.encode())
+    except OSError as error:
+        raise FileAccessError(f"cannot save the tokenizer in {folder}: {error.strerror}") from None
 
 
 def _class_name(repository: Repository, settings: Json) -> str:
@@ -179,24 +222,28 @@ def _is_sentencepiece(pipeline: Json) -> bool:
 def _sentencepiece_steps(pipeline: Json, prefix_space: bool, is_legacy: bool) -> Json:
     """A space goes before the text, and with `legacy` also after each special token in it."""
     scheme = "never" if not prefix_space else "always" if is_legacy else "first"
-    marking = {"type": "Metaspace", "replacement": _SPACE, "prepend_scheme": scheme, "split": False}
+    marking = {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": scheme, "split": False}
     # Older files mark the spaces in the normalizer, and newer ones in the pre-tokenizer.
     normalizers = [
-        step for step in _steps(pipeline, "normalizer") if _SPACE not in (step.get("prepend"), step.get("content"))
+        step for step in _steps(pipeline, "normalizer") if SPACE not in (step.get("prepend"), step.get("content"))
     ]
     splitters = [step for step in _steps(pipeline, "pre_tokenizer") if step["type"] != "Metaspace"]
+    return {
+        "normalizer": {"type": "Sequence", "normalizers": normalizers} if normalizers else None,
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [marking, *splitters]} if splitters else marking,
+        "decoder": sentencepiece_decoder(prefix_space),
+    }
+
+
+def sentencepiece_decoder(prefix_space: bool) -> Json:
     decoders: list[Json] = [
-        {"type": "Replace", "pattern": {"String": _SPACE}, "content": " "},
+        {"type": "Replace", "pattern": {"String": SPACE}, "content": " "},
         {"type": "ByteFallback"},
         {"type": "Fuse"},
     ]
     if prefix_space:
         decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
-    return {
-        "normalizer": {"type": "Sequence", "normalizers": normalizers} if normalizers else None,
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [marking, *splitters]} if splitters else marking,
-        "decoder": {"type": "Sequence", "decoders": decoders},
-    }
+    return {"type": "Sequence", "decoders": decoders}
 
 
 def _steps(pipeline: Json, stage: str) -> list[Json]:

@@ -1,10 +1,11 @@
-"""Fills a model from safetensors files, a few megabytes at a time, so that there is never a second copy of it."""
+"""The tensors in a published model's safetensors files, which are read only as they are needed."""
 
+import re
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from math import prod
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +14,16 @@ import safetensors
 from numpy.typing import NDArray
 
 import portanet as pn
-from portanet import nn
 from portanet.errors import FileFormatError, PortanetError
 from portanet.files.diagnosis import explain
+from portanet.files.opening import open_safetensors
+from portanet.models.filling import StoredWeight, row_spans
 from portanet.models.repository import Repository
 
+PREFIX = re.compile(r"^(?:(?:model\.)?language_model\.)?(?:transformer\.|model\.)?")
+"""What comes before a weight's name if the model was saved with its head, or as part of one that sees pictures."""
+
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_ELEMENTS_AT_A_TIME = 1 << 22
 _PLAIN_DTYPES = {"F16", "BF16", "F32", "F64", "I64"}  # the last is for a batch norm's count
 _ROWS_IN_A_SAMPLE = 8  # saved checksums depend on it
 
@@ -35,37 +39,24 @@ class LazyTensor:
 
 
 def list_weights(repository: Repository) -> list[LazyTensor]:
-    listed = []
-    for path in _files(repository):
-        with _opened(path) as file:
-            for key in file.offset_keys():
-                header = file.get_slice(key)
-                listed.append(LazyTensor(path, key, tuple(header.get_shape()), header.get_dtype()))
-    return listed
+    return [stored for path in _files(repository) for stored in list_file(path)]
 
 
-def load_weights(model: nn.Module, weights: dict[str, LazyTensor], is_transposed: Callable[[str], bool]) -> None:
-    """Write into the tensors that the model has, which keeps each one's dtype and its order in memory."""
-    for stored in weights.values():
-        if stored.dtype not in _PLAIN_DTYPES:
-            raise FileFormatError(
-                f"{stored.key} is quantized, to {stored.dtype}, which portanet does not read; use a copy of the model "
-                "in float32, float16 or bfloat16"
-            )
-    targets: dict[str, pn.Tensor] = {**dict(model.named_parameters()), **dict(model.named_buffers())}
-    problems = [f"{name} is missing" for name in targets if name not in weights and "num_batches_tracked" not in name]
-    for name, stored in weights.items():
-        if name not in targets:
-            problems.append(f"{stored.key} is not in the model")
-        elif stored.shape != (wanted := targets[name].shape[:: -1 if is_transposed(name) else 1]):
-            problems.append(f"{stored.key} has shape {stored.shape}, not {wanted}")
-    if problems:
-        more = f" and {len(problems) - 3} more" if len(problems) > 3 else ""
-        raise FileFormatError(f"its weights do not fit its config: {'; '.join(problems[:3])}{more}")
-    model.requires_grad_(False)  # a write to a parameter that is being trained is guarded, and so makes a copy
-    for name, stored in weights.items():
-        _fill(targets[name], stored, is_transposed(name))
-    model.requires_grad_(True)
+def list_file(path: Path) -> list[LazyTensor]:
+    with _opened(path) as file:
+        headers = {key: file.get_slice(key) for key in file.offset_keys()}
+        return [LazyTensor(path, key, tuple(each.get_shape()), each.get_dtype()) for key, each in headers.items()]
+
+
+def as_stored_weight(stored: LazyTensor, is_transposed: bool) -> StoredWeight:
+    if stored.dtype not in _PLAIN_DTYPES:
+        raise FileFormatError(
+            f"{stored.key} is quantized, to {stored.dtype}, which portanet does not read; use a copy of the model "
+            "in float32, float16 or bfloat16, or a GGUF file"
+        )
+    if is_transposed and len(stored.shape) == 2:
+        return StoredWeight(stored.key, stored.shape[::-1], lambda rows: pn.asarray(_read(stored, rows, axis=1)).T)
+    return StoredWeight(stored.key, stored.shape, partial(_read, stored))
 
 
 def are_equal(first: LazyTensor, second: LazyTensor) -> bool:
@@ -73,8 +64,8 @@ def are_equal(first: LazyTensor, second: LazyTensor) -> bool:
     if first.shape != second.shape or not {first.dtype, second.dtype} <= _PLAIN_DTYPES:
         return False
     return all(
-        np.array_equal(one.astype(np.float32), other.astype(np.float32))
-        for (_, one), (_, other) in zip(_pieces(first), _pieces(second), strict=True)
+        np.array_equal(_read(first, rows).astype(np.float32), _read(second, rows).astype(np.float32))
+        for rows in row_spans(first.shape)
     )
 
 
@@ -102,24 +93,12 @@ def _sampled(file: Any, stored: LazyTensor) -> Any:
     return np.concatenate([file.get_slice(stored.key)[row : row + 1] for row in rows])
 
 
-def _pieces(stored: LazyTensor) -> Iterator[tuple[Any, NDArray[Any]]]:
-    """An index of some rows, and their values, until all have been read."""
-    step = max(1, _ELEMENTS_AT_A_TIME // max(1, prod(stored.shape[1:])))
-    length = stored.shape[0] if stored.shape else 1
-    for start in range(0, length, step):
-        rows = slice(start, min(start + step, length)) if length > step else ...
-        with _opened(stored.path) as file:  # each time, or what has been read would stay mapped
-            array = file.get_tensor(stored.key) if rows is ... else file.get_slice(stored.key)[rows]
-        yield rows, array
-
-
-def _fill(tensor: pn.Tensor, stored: LazyTensor, is_transposed: bool) -> None:
-    for rows, array in _pieces(stored):
-        piece = pn.asarray(array, dtype=tensor.dtype, device=tensor.device)
-        if is_transposed:
-            tensor[:, rows] = piece.T
-        else:
-            tensor[rows] = piece
+def _read(stored: LazyTensor, span: Any, axis: int = 0) -> Any:
+    """A slice along an axis, or with `...` the whole."""
+    with _opened(stored.path) as file:  # each time, or what has been read would stay mapped
+        if span is ...:
+            return file.get_tensor(stored.key)
+        return file.get_slice(stored.key)[(slice(None),) * axis + (span,)]
 
 
 def _files(repository: Repository) -> list[Path]:
@@ -130,14 +109,15 @@ def _files(repository: Repository) -> list[Path]:
             return [repository.file(shard) for shard in sorted(set(map(str, shards.values())))]
     raise repository.lacking(
         f"{_WHOLE} and no index of shards",
-        "weights in pickles, which could run code, and in ONNX or GGUF are not read, so save them as safetensors",
+        "weights in pickles, which could run code, and in ONNX are not read, so save them as safetensors, and a GGUF "
+        "file goes by its own name, as in owner/repository/model.gguf",
     )
 
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
     try:
-        with safetensors.safe_open(path, "numpy") as file:
+        with open_safetensors(path) as file:
             yield file
     except PortanetError:
         raise

@@ -23,6 +23,8 @@ LLAMA_CONFIG = LlamaConfig(
     rope_theta=50.0,
     initializer_range=0.3,
 )
+CHAT_TEMPLATE = "{% for message in messages %}[{{ message.role }}]{{ message.content }}{{ eos_token }}{% endfor %}"
+CHAT_TEMPLATE += "{% if add_generation_prompt %}[assistant]{% endif %}"
 
 
 def tiny(family, **changes):

@@ -11,8 +11,8 @@ import pytest
 
 import portanet as pn
 from portanet.errors import ArgumentError, FileFormatError
+from portanet.models import filling as loader
 from portanet.models import from_pretrained, text_file
-from portanet.models import weights as loader
 from portanet.models.configs import read_config
 from portanet.models.text import load_text_model
 from tests.helpers.memory import resting_memory
@@ -136,9 +136,6 @@ def test_a_weight_that_would_go_unused_is_refused(cpu, tmp_path):
     from_pretrained(publish(model, tmp_path, weights | {"transformer.ln_f.bias": weights["ln_f.bias"]}))
     with pytest.raises(FileFormatError, match=r"transformer\.ln_f\.bias .* two values"):
         from_pretrained(publish(model, tmp_path, weights | {"transformer.ln_f.bias": weights["ln_f.bias"] + 1}))
-    (publish(model, tmp_path) / "adapter_config.json").write_text("{}")
-    with pytest.raises(FileFormatError, match="adapters would go unused"):
-        from_pretrained(tmp_path)
 
 
 @pytest.mark.parametrize("name", ["wte.weight", "lm_head.weight"])
@@ -160,7 +157,6 @@ def write_an_archive(path):
         ("pytorch_model.bin", write_an_archive, r"(\w+ )?pickle"),
         ("old.pth", lambda path: path.write_bytes(pickle.dumps({"weight": [1.0]}, 2)), r"(\w+ )?pickle"),
         ("model.onnx", lambda path: path.write_bytes(b"\x08\x08\x12\x07pytorch\x1a\x052.1.0"), "ONNX"),
-        ("model-q4.gguf", lambda path: path.write_bytes(b"GGUF\x03" + bytes(19)), "GGUF"),
     ],
 )
 def test_weights_of_another_kind_are_named(cpu, tmp_path, name, write, kind):

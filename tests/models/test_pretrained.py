@@ -14,7 +14,7 @@ from portanet.bench import torch_models
 from portanet.bench.groups.inference import random_weights
 from portanet.errors import DownloadError, FileFormatError, MissingFileError
 from portanet.models import ResNet, ResNetConfig, from_pretrained
-from portanet.models import weights as loader
+from portanet.models import filling as loader
 from tests.helpers.tiny_models import publish, publish_resnet, published_weights, tiny, write
 
 TOKENS = np.random.default_rng(0).integers(0, 90, (2, 21))
@@ -142,8 +142,9 @@ def test_loading_holds_one_copy_and_draws_no_random_number(cpu, tmp_path, monkey
         ({"model_type": "gpt2", "n_embd": "wide"}, 'n_embd cannot be "wide"'),
         ({"model_type": "gpt2", "n_layer": 0}, "n_layer cannot be 0"),
         ({"model_type": "gpt2", "n_head": 7}, "n_head is 7"),
-        ({"model_type": "llama", "rope_scaling": {"type": "linear"}}, 'rope_scaling.type="linear"'),
-        ({"model_type": "llama", "rope_parameters": {"rope_type": "llama3"}}, 'rope_parameters.rope_type="llama3"'),
+        ({"model_type": "llama", "rope_scaling": {"type": "dynamic"}}, 'rope_scaling.type="dynamic"'),
+        ({"model_type": "llama", "rope_parameters": {"rope_type": "yarn"}}, 'rope_parameters.rope_type="yarn"'),
+        ({"model_type": "llama", "rope_parameters": {"rope_type": "llama3"}}, "rope_parameters.factor is missing"),
         ({"model_type": "llama", "rope_interleaved": True}, "rope_interleaved=true"),
         ({"model_type": "llama", "quantization_config": {"bits": 4}}, "quantization_config"),
         ({"architecture": "resnet18", "model_args": {"output_stride": 8}}, "output_stride"),
