@@ -1,6 +1,7 @@
 """Teach a pretrained ResNet your own classes: python examples/transfer_learning.py FOLDER
 
-FOLDER holds a folder of photos for each class.
+FOLDER holds a folder of photos for each class. This is a loop to adapt, which trains a new head on photos held in
+memory. `portanet train images FOLDER --from MODEL` fine-tunes every layer, on any number of photos.
 """
 
 import argparse

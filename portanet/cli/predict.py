@@ -1,7 +1,5 @@
 """`portanet predict`."""
 
-import os
-import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -16,7 +14,8 @@ from portanet.cli.options import expand_wildcards
 from portanet.cli.output import say_columns
 from portanet.data import read_photo, read_picture
 from portanet.errors import ArgumentError
-from portanet.models import ImageClassifier, ResNet, from_pretrained
+from portanet.models import ImageClassifier
+from portanet.models.photos import load_resnet, names_a_pretrained_model
 from portanet.nn import functional as F
 
 
@@ -40,7 +39,7 @@ def predict(model: str, images: tuple[str, ...], engine: str | None) -> int:
     """
     status = 0
     with running_on(engine), pn.no_grad():
-        read, logits_of, classes = _pretrained(model) if _names_a_pretrained_model(model) else _trained(model)
+        read, logits_of, classes = _pretrained(model) if names_a_pretrained_model(model) else _trained(model)
         probabilities_of = pn.jit(lambda pixels: F.softmax(pn.stable(logits_of(pixels)), -1))
         for image in images:
             try:
@@ -55,21 +54,13 @@ def predict(model: str, images: tuple[str, ...], engine: str | None) -> int:
     return status
 
 
-def _names_a_pretrained_model(name: str) -> bool:
-    """A folder, or owner/name. A file's name that was mistyped should not go to the hub."""
-    is_like_a_hub_name = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not name.endswith(".safetensors")
-    return os.path.isdir(name) or bool(is_like_a_hub_name and not os.path.exists(name))  # noqa: PTH110, PTH112
-
-
 def _trained(file: str) -> _Labeller:
     model = ImageClassifier.load(file)
     return _Labeller(lambda image: read_picture(image, model.image_shape, model.style), model, model.classes)
 
 
 def _pretrained(name: str) -> _Labeller:
-    model = from_pretrained(name)
-    if not isinstance(model, ResNet):
-        raise ArgumentError(f"{name} is a language model, and labels no pictures; try `portanet generate`")
+    model = load_resnet(name, remedy="try `portanet generate`")
     config = model.config
     if not config.num_classes:
         raise ArgumentError(f"{name} gives features and has no classes; use a ResNet with a classifier")

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from math import prod
 from pathlib import Path
 from time import perf_counter
 from typing import Any, TypeVar
@@ -243,4 +244,5 @@ def _label(trainer: Trainer, step: int) -> str:
 def _parameters(trainer: Trainer) -> str:
     parameters = list(trainer.model.parameters())
     total, trained = sum(each.size for each in parameters), sum(each.size for each in parameters if each.requires_grad)
+    total += sum(prod(each.shape) for each in trainer.model.modules() if isinstance(each, pn.nn.QuantizedWeight))
     return f"{total:,} parameters" + (f" ({trained:,} trained)" if trained < total else "")

@@ -15,6 +15,12 @@ from portanet.training.checkpoints import fingerprint
 from portanet.training.fitting import classifier_for
 from portanet.training.images import ImageTrainer
 
+BATCH_SIZE, LR = 128, 1e-3
+model_option = click.option(
+    "--model", "architecture", type=click.Choice(list(ARCHITECTURES)), default="mlp", help="The network."
+)
+epochs_option = count_option("--epochs", default=5, help="Passes over the training set.")
+
 
 @click.group()
 def train() -> None:
@@ -25,10 +31,10 @@ def train() -> None:
 @train.command(context_settings={"show_default": True})
 @click.option("--data", "folder", type=PATH, help="As `train images` takes.  [default: cached MNIST, else a sample]")
 @click.option("--download", is_flag=True, help="Fetch the full MNIST into the cache.")
-@click.option("--model", "architecture", type=click.Choice(list(ARCHITECTURES)), default="mlp", help="The network.")
-@count_option("--epochs", default=5, help="Passes over the training set.")
-@count_option("--batch-size", default=128, help="Examples in a step.")
-@positive_option("--lr", default=1e-3, help="The initial learning rate.")
+@model_option
+@epochs_option
+@count_option("--batch-size", default=BATCH_SIZE, help="Examples in a step.")
+@positive_option("--lr", default=LR, help="The initial learning rate.")
 @run_options
 def mnist(
     folder: Path | None, download: bool, architecture: str, epochs: int, batch_size: int, lr: float, **options: Any

@@ -3,6 +3,7 @@
 import os
 import unicodedata
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from portanet.errors import FileFormatError
 
 _LONGEST_SIDE = 64  # pixels; the trainer keeps every image on the device, and its networks are small
 _PICTURES_MEASURED = 64
+_DEEPEST_WRAPPING = 3
 _TRAINING_NAMES = ("train", "training")
 _TEST_NAMES = ("test", "testing", "val", "valid", "validation")
 # Some of these cannot be read, and are listed so that they are refused and not passed over.
@@ -37,7 +39,17 @@ _Pictures = dict[str, list[Path]]  # by class
 
 
 def read_class_folders(folder: Path) -> LabelledImages | None:
-    """Read `folder/class/picture`, or `folder/train/class/picture` and its like. None if it has neither."""
+    """Read all the pictures that `list_class_folders` finds, at one small size."""
+    if not (listed := list_class_folders(folder)):
+        return None
+    train, test = listed
+    size = _usual_size([path for paths in train.values() for path in paths])
+    source = f"the pictures in {folder}, at {size[0]}×{size[1]}"
+    return assemble(_read(train, size, folder), _read(test, size, folder) if test else None, source)
+
+
+def list_class_folders(folder: Path) -> tuple[_Pictures, _Pictures] | None:
+    """The training and any test pictures: `folder/class/picture`, or `folder/train/class/picture` and its like."""
     parts = {each.name.lower(): each for each in contents(folder) if each.is_dir()}
     splits = [[parts[name] for name in names if name in parts] for names in (_TRAINING_NAMES, _TEST_NAMES)]
     train_sets, test_sets = ([found for each in split if (found := _by_class(each))] for split in splits)
@@ -54,9 +66,17 @@ def read_class_folders(folder: Path) -> LabelledImages | None:
             f"the test pictures in {folder} have a class {unknown[0]!r} that the training pictures lack; "
             "give the folders of a class the same name"
         )
-    size = _usual_size([path for paths in train.values() for path in paths])
-    source = f"the pictures in {folder}, at {size[0]}×{size[1]}"
-    return assemble(_read(train, size, folder), _read(test, size, folder) if test else None, source)
+    return train, test
+
+
+def unwrapped(folder: Path) -> Iterator[Path]:
+    """A folder, the only one in it, and so on. Unpacking an archive often wraps a dataset in a folder more."""
+    for _ in range(_DEEPEST_WRAPPING):
+        yield folder
+        inner = [each for each in contents(folder) if each.is_dir()]
+        if len(inner) != 1:
+            return
+        folder = inner[0]
 
 
 def contents(folder: Path) -> list[Path]:

@@ -5,17 +5,16 @@ import os
 import re
 from pathlib import Path
 
-from portanet.data.class_folders import contents, is_picture, read_class_folders
+from portanet.data.class_folders import contents, is_picture, read_class_folders, unwrapped
 from portanet.data.csv_images import read_csv_images
 from portanet.data.idx_folder import has_idx_files, read_idx_folder
 from portanet.data.labelled import LabelledImages
 from portanet.data.npz import read_npz
-from portanet.data.opening import as_path, open_unpacked, unreadable
-from portanet.errors import FileAccessError, FileFormatError, MissingFileError, PortanetError
+from portanet.data.opening import as_path, explaining_refusals, open_unpacked
+from portanet.errors import FileAccessError, FileFormatError, MissingFileError
 from portanet.files.kinds import START_BYTES, kind_of
 
 _TABLE_NAME = re.compile(r".*\.(csv|tsv)(\.gz)?", re.IGNORECASE)
-_DEEPEST_WRAPPING = 3
 _KINDS = (
     "give IDX files' folder, an .npz or CSV file, or a folder with a folder of pictures for each of two or more classes"
 )
@@ -31,12 +30,8 @@ def load_images(path: str | os.PathLike[str]) -> LabelledImages:
             of pictures for each class.
     """
     path = as_path(path)
-    try:
+    with explaining_refusals(path):
         return _read_folder(path) if path.is_dir() else _read_file(path)
-    except PortanetError:
-        raise
-    except OSError as error:
-        raise unreadable(Path(error.filename or path), error) from error
 
 
 def _read_file(path: Path) -> LabelledImages:
@@ -56,16 +51,11 @@ def _read_file(path: Path) -> LabelledImages:
 
 
 def _read_folder(given: Path) -> LabelledImages:
-    folder = given
-    for _ in range(_DEEPEST_WRAPPING):
+    for folder in unwrapped(given):
         if has_idx_files(folder):
             return read_idx_folder(folder, f"the IDX files in {folder}")
         if data := read_class_folders(folder) or _read_files_in(folder):
             return data
-        inner = [each for each in contents(folder) if each.is_dir()]
-        if len(inner) != 1:
-            break
-        folder = inner[0]  # unpacking an archive often wraps it in a folder more
     raise MissingFileError(f"{given} holds no dataset; {_KINDS}")
 
 

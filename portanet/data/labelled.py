@@ -59,22 +59,22 @@ def assemble(train: Examples, test: Examples | None, source: str) -> LabelledIma
     if len(set(train.names)) < 2:
         raise FileFormatError(f"{train.origin} has only one class, {train.names[0]!r}; give examples of two or more")
     sets = [train, test] if test else [train]
-    classes = sorted({name for each in sets for name in each.names}, key=natural_order)
-    numbers = {name: number for number, name in enumerate(classes)}
-    labels = [np.array([numbers[name] for name in each.names], np.int64) for each in sets]
+    classes, labels = numbered([each.names for each in sets])
     images = [each.images for each in sets]
     if all(each.ndim == 4 and (each == each[..., :1]).all() for each in images):  # grey, though stored as colour
         images = [each[..., 0].copy() for each in images]
     if not test:
-        held = _held_out(labels[0])
-        if not held.any():
-            raise FileFormatError(
-                f"{train.origin} has one example of each class, which leaves none to test on; "
-                "give more, or check that the labels come first"
-            )
+        held = held_out(labels[0], train.origin)
         images, labels = [images[0][~held], images[0][held]], [labels[0][~held], labels[0][held]]
         source += ", with a fifth held out"
-    return LabelledImages(images[0], labels[0], images[1], labels[1], source, tuple(classes))
+    return LabelledImages(images[0], labels[0], images[1], labels[1], source, classes)
+
+
+def numbered(sets: list[list[str]]) -> tuple[tuple[str, ...], list[NDArray[np.int64]]]:
+    """The classes that the sets name, in order, and each set's names as positions in them."""
+    classes = tuple(sorted({name for names in sets for name in names}, key=natural_order))
+    numbers = {name: number for number, name in enumerate(classes)}
+    return classes, [np.array([numbers[name] for name in names], np.int64) for names in sets]
 
 
 def natural_order(name: str) -> tuple[list[tuple[int, str]], str]:
@@ -83,10 +83,15 @@ def natural_order(name: str) -> tuple[list[tuple[int, str]], str]:
     return [(len(part.lstrip("0")), part.lstrip("0")) if at % 2 else (0, part) for at, part in enumerate(parts)], name
 
 
-def _held_out(labels: NDArray[np.int64]) -> NDArray[np.bool]:
+def held_out(labels: NDArray[np.int64], origin: str) -> NDArray[np.bool]:
     """Every fifth example of each class, or the last of two to four. Not random, so the split is always the same."""
     counts, order = np.bincount(labels), np.argsort(labels, stable=True)
     ordinal = np.empty_like(labels)
     ordinal[order] = np.arange(1, len(labels) + 1) - np.repeat(counts.cumsum() - counts, counts)
     held: NDArray[np.bool] = ordinal % np.clip(counts, 2, _HELD_OUT_EVERY)[labels] == 0
+    if not held.any():
+        raise FileFormatError(
+            f"{origin} has one example of each class, which leaves none to test on; "
+            "give more, or check that the labels come first"
+        )
     return held

@@ -9,7 +9,7 @@ from io import BufferedIOBase, BufferedReader
 from pathlib import Path
 from typing import IO
 
-from portanet.errors import ArgumentError, DTypeError, FileAccessError, FileFormatError, MissingFileError
+from portanet.errors import ArgumentError, DTypeError, FileAccessError, FileFormatError, MissingFileError, PortanetError
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _CHUNK_BYTES = 1 << 20
@@ -85,6 +85,17 @@ def require_inflatable(path: Path, size: int) -> None:
             f"{path} claims or inflates to over {limit >> 20:,} MiB, the limit for an archive of its size; "
             "if it is really that large, unpack it first"
         )
+
+
+@contextmanager
+def explaining_refusals(path: Path) -> Iterator[None]:
+    """Turn the system's errors, about `path` or anything in it, into portanet's."""
+    try:
+        yield
+    except PortanetError:
+        raise
+    except OSError as error:
+        raise unreadable(Path(error.filename or path), error) from error
 
 
 def unreadable(path: Path, error: OSError) -> FileAccessError:

@@ -1,7 +1,8 @@
 """Decoding a picture file into the grey levels that a viewer would show."""
 
 import os
-import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, TypeAlias
 
@@ -9,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from portanet.data.opening import open_file
+from portanet.data.quiet import quiet_pillow
 from portanet.errors import FileFormatError
 from portanet.files.kinds import START_BYTES, kind_of
 
@@ -40,16 +42,30 @@ def read_colour(path: Path, size: tuple[int, int] | int) -> NDArray[np.uint8]:
     """A picture upright and opaque, `(height, width, 3)`: stretched to a size, or shrunk to a longest side."""
     from PIL import Image
 
-    picture = _open(path, 2 * (size if isinstance(size, int) else max(size)))
+    picture = open_colour(path, 2 * (size if isinstance(size, int) else max(size)))
+    if isinstance(size, int):
+        scale = min(1, size / max(picture.size))
+        size = max(1, round(picture.height * scale)), max(1, round(picture.width * scale))
+    return np.asarray(picture.resize(size[::-1], Image.Resampling.BILINEAR))
+
+
+def open_colour(path: Path, detail: int) -> "Image":
+    """A picture upright, opaque and in RGB. A large JPEG comes smaller, but with `detail` pixels a side or more."""
+    from PIL import Image
+
+    picture = _open(path, detail)
     if picture.mode.startswith("I") or picture.has_transparency_data:
         grey, alpha = _grey_and_alpha(picture)
         front = Image.fromarray(np.rint(grey).astype(np.uint8)) if picture.mode[0] == "I" else picture.convert("RGBA")
         picture = Image.new("RGB", picture.size, (round(_backdrop(grey, alpha)),) * 3)
         picture.paste(front.convert("RGB"), mask=Image.fromarray(alpha))
-    if isinstance(size, int):
-        scale = min(1, size / max(picture.size))
-        size = max(1, round(picture.height * scale)), max(1, round(picture.width * scale))
-    return np.asarray(picture.convert("RGB").resize(size[::-1], Image.Resampling.BILINEAR))
+    return picture.convert("RGB")
+
+
+def check_header(path: Path) -> None:
+    """Raise as reading the picture would, as far as that can be told without decoding it."""
+    with _identified(path):
+        pass
 
 
 def resize(grey: Grey, height: int, width: int) -> Grey:
@@ -62,12 +78,23 @@ def resize(grey: Grey, height: int, width: int) -> Grey:
 
 def _open(path: Path, detail: int) -> "Image":
     """The picture, upright. A large JPEG comes smaller, but with at least `detail` pixels on each side."""
+    from portanet.data import exif
+
+    with _identified(path) as picture:
+        picture.draft(None, (detail, detail))
+        picture.load()
+        return exif.upright(picture)
+
+
+@contextmanager
+def _identified(path: Path) -> Iterator["Image"]:
+    """The picture, with only its header read. An error in the block is taken for damage to the file."""
     from PIL import Image, UnidentifiedImageError
 
-    with open_file(path) as file:
+    with open_file(path) as file, quiet_pillow():
         try:
             start = file.peek(START_BYTES)
-            return _decode(file, detail)
+            yield _read_header(file)
         except UnidentifiedImageError as error:
             kind = kind_of(start)
             problem = f"{kind}, which portanet cannot decode" if kind else "not a picture in a known format"
@@ -78,20 +105,16 @@ def _open(path: Path, detail: int) -> "Image":
             raise FileFormatError(f"{path} is a damaged picture ({error}); save or copy it again") from error
 
 
-def _decode(file: BinaryIO, detail: int) -> "Image":
+def _read_header(file: BinaryIO) -> "Image":
     from PIL import Image
 
     from portanet.data import exif
 
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # Pillow warns of large photographs and odd metadata, and reads both
-        picture = Image.open(file, formats=("PNG", exif.JPEG, "BMP", "GIF", "WEBP"))
-        stored = os.fstat(file.fileno()).st_size  # 0 for a pipe
-        if stored and picture.width * picture.height > max(_PIXELS_ALWAYS_DECODED, _MOST_PIXELS_A_BYTE * stored):
-            raise ValueError(f"it claims {picture.width}×{picture.height} pixels in only {stored:,} bytes")
-        picture.draft(None, (detail, detail))
-        picture.load()
-        return exif.upright(picture)
+    picture = Image.open(file, formats=("PNG", exif.JPEG, "BMP", "GIF", "WEBP"))
+    stored = os.fstat(file.fileno()).st_size  # 0 for a pipe
+    if stored and picture.width * picture.height > max(_PIXELS_ALWAYS_DECODED, _MOST_PIXELS_A_BYTE * stored):
+        raise ValueError(f"it claims {picture.width}×{picture.height} pixels in only {stored:,} bytes")
+    return picture
 
 
 def _grey_and_alpha(picture: "Image") -> tuple[Grey, NDArray[np.uint8]]:

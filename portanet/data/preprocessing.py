@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from portanet.data.digit import is_normalised, read_digit
 from portanet.data.ink import paper_level
 from portanet.data.opening import as_path
+from portanet.data.photo import CentreCrop, read_photo
 from portanet.data.picture import WHITE, read_colour
 from portanet.errors import ArgumentError
 
@@ -24,24 +25,32 @@ def read_picture(path: str | os.PathLike[str], shape: tuple[int, ...], style: st
         path: A PNG, JPEG, BMP, GIF or WebP file of any size and colour mode.
         shape: `(height, width)` for grey, or `(height, width, 3)` for colour.
         style: `"light on dark"` and `"dark on light"` invert a grey picture that is the other way round. `"digit"`
-            reads it with `read_digit`.
+            reads it with `read_digit`. `"crop 0.95 bicubic"` and its like read a colour one with `read_photo`, at
+            that `crop_pct` and `interpolation`.
 
     Returns:
         uint8, of that shape.
     """
-    if style not in _STYLES:
-        raise ArgumentError(f"read_picture: there is no style {style!r}; choose from {', '.join(_STYLES)}")
+    crop = CentreCrop.of(style)
+    if style not in _STYLES and not crop:
+        raise ArgumentError(
+            f"read_picture: there is no style {style!r}; choose from {', '.join(_STYLES)}, or a crop such as "
+            "'crop 0.95 bicubic'"
+        )
     match shape:
+        case (int(height), int(width), 3) if height > 0 and width > 0 and crop:
+            return read_photo(path, (height, width), *crop).transpose(1, 2, 0).copy()
         case (int(height), int(width)) if style == "digit":
             return read_digit(path, (height, width))
         case (int(height), int(width), 3) if height > 0 and width > 0 and style == "plain":
             return read_colour(as_path(path), (height, width))
-        case (int(height), int(width)) if height > 0 and width > 0:
+        case (int(height), int(width)) if height > 0 and width > 0 and not crop:
             grey = np.rint(read_colour(as_path(path), (height, width)) @ _LUMA)
             is_opposite = style != "plain" and _polarity(grey) not in (style, "plain")
             return np.asarray(WHITE - grey if is_opposite else grey, np.uint8)
     raise ArgumentError(
         f"read_picture: shape={shape!r} is not allowed; give (height, width), or (height, width, 3) in the plain style"
+        + (". A crop is always in colour" if crop else "")
     )
 
 

@@ -12,6 +12,9 @@ import portanet as pn
 from portanet import nn, optim
 from portanet.data import Loader
 
+IGNORED = -100
+"""A target that is neither learnt nor scored, as in `cross_entropy`."""
+
 _STEPS_BETWEEN_READS = 50  # reading the loss waits for the device, which then idles until the next step is queued
 
 
@@ -82,7 +85,7 @@ class Trainer(ABC):
         self.readings: list[LossReading] = []
         self.scores: list[Score] = []
         self._unread_loss, self._unread_examples = pn.asarray(0.0), 0
-        self._batches = chain.from_iterable(self.loader.indices() for _ in count())
+        self._batches = chain.from_iterable(self._epoch() for _ in count())
         # A resumed run meets its shapes in another order, and must round as the unbroken one does.
         self._compiled_learn = pn.jit(self._learn, specialize=True)
         self._compiled_evaluate = pn.jit(self._evaluate, specialize=True)
@@ -103,9 +106,25 @@ class Trainer(ABC):
     def load_weights(self, model_file: Mapping[str, Any]) -> None:
         """Take the weights from a `model_file`."""
 
+    def _epoch(self) -> Iterator[pn.Tensor]:
+        """What `_examples` is given for each batch. A trainer that streams puts the batch on the device first."""
+        return self.loader.indices()
+
+    def _loss(self, inputs: pn.Tensor, targets: pn.Tensor) -> pn.Tensor:
+        """The mean over some examples, so that a batch's parts add up to it."""
+        return nn.functional.cross_entropy(self.model(inputs), targets)
+
+    def _totals(self, inputs: pn.Tensor, targets: pn.Tensor) -> tuple[pn.Tensor, pn.Tensor]:
+        """The sum of the targets' losses, and how many of them the model got right."""
+        logits = self.model(inputs)
+        return nn.functional.cross_entropy(logits, targets, reduction="sum"), (logits.argmax(axis=-1) == targets).sum()
+
+    def _enter_training_mode(self) -> None:
+        self.model.train()
+
     def train_round(self, between_steps: Callable[[], object] = lambda: None) -> Score:
         """Train to the end of this round, and score the model. `between_steps` may save the state, or raise."""
-        self.model.train()
+        self._enter_training_mode()
         end = self.round_end()
         while True:
             self._take_step()
@@ -188,8 +207,7 @@ class Trainer(ABC):
 
     def _learn(self, indices: pn.Tensor, size: int, share: int, total: pn.Tensor, *, then_update: bool) -> pn.Tensor:
         """Add the gradients of `size` examples, out of this rank's `share` of a batch, and their losses to `total`."""
-        inputs, targets = self._examples(indices)
-        loss = _cross_entropy(self.model(inputs), targets)
+        loss = self._loss(*self._examples(indices))
         self.scaler.scale(loss * (size and size / share)).backward()
         if size:  # times the number of ranks, because job.mean below divides by that
             total = total + self.job.size * size * loss.detach().astype(total.dtype)
@@ -214,17 +232,16 @@ class Trainer(ABC):
         shares = (map(self.job.shard, batch) for batch in batches)
         self.model.eval()
         with pn.no_grad():
-            queued = [(*self._compiled_evaluate(x, targets), targets.size) for x, targets in shares if targets.size]
-        self.model.train()
-        local = [(float(loss), int(correct), size) for loss, correct, size in queued]
+            queued = [self._compiled_evaluate(x, targets) for x, targets in shares if targets.size]
+        self._enter_training_mode()
+        local = [(float(loss), int(correct), int(size)) for loss, correct, size in queued]
         results = list(chain.from_iterable(self.job.gather(local)))
         size = sum(size for _, _, size in results)
-        loss = self._require_finite(sum(loss * size for loss, _, size in results) / size)
+        loss = self._require_finite(sum(loss for loss, _, _ in results) / size)
         return Score(self.step, loss, sum(correct for _, correct, _ in results) / size)
 
-    def _evaluate(self, inputs: pn.Tensor, targets: pn.Tensor) -> tuple[pn.Tensor, pn.Tensor]:
-        logits = self.model(inputs)
-        return _cross_entropy(logits, targets), (logits.argmax(axis=-1) == targets).sum()
+    def _evaluate(self, inputs: pn.Tensor, targets: pn.Tensor) -> tuple[pn.Tensor, ...]:
+        return *self._totals(inputs, targets), (targets != IGNORED).sum()
 
     def _require_finite(self, loss: float) -> float:
         if not math.isfinite(loss):
@@ -238,7 +255,3 @@ class Trainer(ABC):
 def spans(count: int, length: int) -> list[slice]:
     """Slices that cover `count` items, `length` at a time. The last may be shorter."""
     return [slice(start, min(start + length, count)) for start in range(0, count, length)]
-
-
-def _cross_entropy(logits: pn.Tensor, targets: pn.Tensor) -> pn.Tensor:
-    return nn.functional.cross_entropy(logits.reshape(-1, logits.shape[-1]), targets.reshape(-1))

@@ -67,7 +67,7 @@ def test_the_cnn_refuses_only_a_lone_image_that_it_pools_to_one_pixel(tmp_path, 
 
 def test_it_has_the_options_of_train_mnist():
     ours, theirs = ({each.opts[0] for each in command.params} for command in (train_images, train_mnist))
-    assert ours ^ theirs == {"path", "--data", "--download"}
+    assert ours ^ theirs == {"path", "--from", "--data", "--download"}
 
 
 @pytest.mark.parametrize(
