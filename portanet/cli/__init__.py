@@ -8,9 +8,11 @@ import click
 
 import portanet as pn
 from portanet.cli.bench import bench
+from portanet.cli.chat import chat
 from portanet.cli.check import check
 from portanet.cli.conform import conform
 from portanet.cli.devices import devices
+from portanet.cli.export import export
 from portanet.cli.generate import generate
 from portanet.cli.mistakes import INTERRUPTED, MISTAKE, report
 from portanet.cli.output import escaping_warnings, say
@@ -29,7 +31,7 @@ train.add_command(text)
 
 
 @click.group(
-    commands=[bench, check, conform, devices, generate, predict, train, tune],
+    commands=[bench, chat, check, conform, devices, export, generate, predict, train, tune],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(pn.__version__, message="%(prog)s %(version)s")

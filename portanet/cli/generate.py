@@ -6,66 +6,51 @@ from typing import Any
 
 import click
 
-from portanet.cli.engine import engine_option, running_on
-from portanet.cli.options import assignments, count_option
+from portanet.cli.engine import running_on
+from portanet.cli.options import count_option
 from portanet.cli.output import say, write_text
+from portanet.cli.standard_input import typed_lines
+from portanet.cli.writing import load_writer, writing_options
 from portanet.errors import ArgumentError
-from portanet.models.text import load_text_model
 
 
 @click.command(context_settings={"show_default": True})
 @click.argument("source", metavar="MODEL")
 @click.argument("prompt")
 @count_option("--max-new-tokens", "-n", default=200, help="The most tokens to write.")
-@click.option("--temperature", type=click.FloatRange(min=0), default=0.8, help="0 takes the likeliest token.")
-@count_option("--top-k", help="Draw only from this many of the likeliest tokens.")
-@click.option(
-    "--top-p",
-    type=click.FloatRange(0, 1, min_open=True),
-    default=0.95,
-    help="Draw only from the likeliest tokens that hold this share of the probability.",
-)
-@click.option("--seed", type=int, help="Repeat a text.  [default: a new one each time]")
-@click.option(
-    "--set",
-    "settings",
-    metavar="NAME=VALUE",
-    multiple=True,
-    callback=assignments,
-    help="Replace one of the model's generation settings, as in repetition_penalty=1.2. null turns it off.",
-)
 @click.option("--raw", is_flag=True, help="Continue the prompt as it is, without the model's chat template.")
-@click.option("--precision", type=click.Choice(["f32", "f16", "bf16"]), default="f32")
-@engine_option
+@writing_options
 def generate(
     source: str,
     prompt: str,
-    max_new_tokens: int,
-    temperature: float,
-    top_k: int | None,
-    top_p: float,
-    seed: int | None,
-    settings: dict[str, Any],
     raw: bool,
+    system: str | None,
+    settings: dict[str, Any],
     precision: str,
+    quantize: str | None,
     engine: str | None,
+    **sampling: Any,
 ) -> None:
     """Write text with a language model.
 
-    MODEL is a name on the Hugging Face hub, a folder, or a file from `train text`.
-    A chat model answers PROMPT, and any other continues it.
+    MODEL is a name on the Hugging Face hub, a folder, a GGUF file, or a file from `train text`.
+    A chat model answers PROMPT, and any other continues it. A PROMPT of - is read from standard input.
     """
+    if raw and system is not None:
+        raise click.UsageError("--system is part of the chat template; give it or --raw, not both.")
+    prompt = "\n".join(typed_lines()) if prompt == "-" else prompt
     with running_on(engine) as device:
-        model, tokenizer = load_text_model(source, precision)
-        model.generation_config = {**model.generation_config, **settings}
+        model, tokenizer = load_writer(source, precision, quantize, settings)
         is_chat = tokenizer.has_chat_template and not raw
-        tokens = tokenizer.encode_chat([{"role": "user", "content": prompt}]) if is_chat else tokenizer.encode(prompt)
+        if system is not None and not is_chat:
+            raise ArgumentError(f"{source} has no chat template, and so no place for --system; put it in the prompt")
+        roles = {"system": system, "user": prompt}
+        messages = [{"role": role, "content": text} for role, text in roles.items() if text is not None]
+        tokens = tokenizer.encode_chat(messages) if is_chat else tokenizer.encode(prompt)
         if not tokens:
             raise ArgumentError("the prompt is empty; give some text to continue")
         ends = {*model.end_tokens, *tokenizer.end_tokens}
-        steps = model.stream(
-            [tokens], max_new_tokens, temperature, top_k=top_k, top_p=top_p, seed=seed, end_tokens=ends
-        )
+        steps = model.stream([tokens], end_tokens=ends, **sampling)
         times = [time.perf_counter()]
 
         def chosen() -> Iterator[int]:

@@ -10,6 +10,8 @@ from typing import Any
 
 import click
 
+from portanet.nn.quantization import ENCODABLE
+
 PATH = click.Path(readable=False, path_type=Path)  # the readers and writers explain a bad one better than click
 
 
@@ -21,6 +23,9 @@ def _positive(_context: click.Context, _option: click.Parameter, number: float |
 
 count_option = partial(click.option, type=click.IntRange(min=1), metavar="N")
 positive_option = partial(click.option, type=float, callback=_positive, metavar="X")
+quantize_option = click.option(
+    "--quantize", type=click.Choice(list(ENCODABLE)), help="Hold the model's matrices in 8 or 4 bits a weight."
+)
 
 
 def assignments(_context: click.Context, _option: click.Parameter, texts: tuple[str, ...]) -> dict[str, Any]:

@@ -1,9 +1,8 @@
-"""Trains a language model to predict each next token of a text."""
+"""Trains a language model to predict each next token of a text, or of the replies in some chats."""
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,30 +10,13 @@ from numpy.typing import NDArray
 import portanet as pn
 from portanet import optim
 from portanet.errors import ArgumentError
-from portanet.models import GPT2, GPT2Config, LanguageModel, Tokenizer, text_file
-from portanet.training.trainer import Trainer, spans
+from portanet.models import GPT2, GPT2Config, LanguageModel, text_file
+from portanet.training.corpus import Chats, Corpus
+from portanet.training.trainer import IGNORED, Trainer, spans
 
-_CHARACTERS_AT_ONCE = 2**20  # a tokenizer takes many times a text's own memory
 _ENOUGH_WINDOWS = 2**20
 _LONGEST_WARM_UP = 100
 _LAST_RATE = 0.05  # as a share of the highest
-
-
-@dataclass(frozen=True, eq=False)
-class Corpus:
-    """The tokens of a text's first nine tenths, and of the rest."""
-
-    train: NDArray[np.int32]
-    validation: NDArray[np.int32]
-
-    @classmethod
-    def of(cls, text: str, tokenizer: Tokenizer) -> Self:
-        def encoded(part: str) -> NDArray[np.int32]:
-            pieces = spans(max(len(part), 1), _CHARACTERS_AT_ONCE)
-            return np.concatenate([np.array(tokenizer.encode(part[piece]), np.int32) for piece in pieces])
-
-        cut = len(text) * 9 // 10
-        return cls(encoded(text[:cut]), encoded(text[cut:]))
 
 
 def small_gpt(vocabulary: int, *, context: int, blocks: int, width: int, heads: int, dropout: float) -> GPT2:
@@ -53,11 +35,71 @@ def small_gpt(vocabulary: int, *, context: int, blocks: int, width: int, heads: 
     return GPT2(config)
 
 
+class _SlidingWindows:
+    """Every run of `context` tokens in a text. If it is so long that shuffling them all would be a burden, fewer."""
+
+    def __init__(self, corpus: Corpus, context: int) -> None:
+        if len(corpus.train) <= context or len(corpus.validation) < 2:
+            raise ArgumentError(
+                f"the text has {len(corpus.train)} tokens to train on and {len(corpus.validation)} to validate on, and "
+                f"needs {context + 1} and 2; give more text, or a smaller --context"
+            )
+        self._stride = min(max(len(corpus.train) // _ENOUGH_WINDOWS, 1), context)
+        self._tokens, self._offsets = pn.asarray(corpus.train), pn.asarray(np.arange(context + 1))
+        self._validation, self._context = corpus.validation, context
+        self.count, self.mean_targets = (len(corpus.train) - context - 1) // self._stride + 1, float(context)
+
+    def take(self, indices: pn.Tensor) -> tuple[pn.Tensor, pn.Tensor]:
+        windows = self._tokens[indices[:, None] * self._stride + self._offsets]
+        return windows[:, :-1], windows[:, 1:]
+
+    def held_out(self, batch_size: int, most_batches: int) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+        """Whole batches, since a ragged one would have to be compiled too."""
+        length = min(self._context, len(self._validation) - 1)
+        available = (len(self._validation) - 1) // length
+        count = min(available // batch_size, most_batches) * batch_size or available
+        starts = np.arange(count) * available // count * length
+        windows = np.stack([self._validation[start : start + length + 1] for start in starts])
+        return windows[:, :-1], windows[:, 1:]
+
+
+class _PaddedWindows:
+    """A chat a window, or several if it is too long. They are stored end to end, and padded as they are taken."""
+
+    def __init__(self, chats: Chats, context: int) -> None:
+        windows, self._validation = (
+            [window for each in examples for window in each.windows(context)]
+            for examples in (chats.train, chats.validation)
+        )
+        lengths = np.array([len(each.inputs) for each in windows])
+        inputs, targets = (np.concatenate(each) for each in zip(*[(x.inputs, x.targets) for x in windows], strict=True))
+        self._inputs, self._targets = pn.asarray(inputs), pn.asarray(targets)
+        self._starts, self._lengths = pn.asarray(lengths.cumsum() - lengths), pn.asarray(lengths)
+        self._offsets, self._context = pn.asarray(np.arange(context)), context
+        self.count, self.mean_targets = len(windows), int(np.count_nonzero(targets != IGNORED)) / len(windows)
+
+    def take(self, indices: pn.Tensor) -> tuple[pn.Tensor, pn.Tensor]:
+        is_inside = self._offsets < self._lengths[indices][:, None]
+        places = self._starts[indices][:, None] + pn.where(is_inside, self._offsets, 0)
+        return self._inputs[places], pn.where(is_inside, self._targets[places], IGNORED)
+
+    def held_out(self, batch_size: int, most_batches: int) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+        """Rows with no target fill the last batch, since a ragged one would have to be compiled too."""
+        available = len(self._validation)
+        count = min(available, most_batches * batch_size)
+        shape = (-(-count // batch_size) * batch_size, self._context)
+        inputs, targets = np.zeros(shape, np.int32), np.full(shape, IGNORED, np.int32)
+        for row in range(count):
+            window = self._validation[row * available // count]
+            inputs[row, : len(window.inputs)], targets[row, : len(window.inputs)] = window.inputs, window.targets
+        return inputs, targets
+
+
 class TextTrainer(Trainer):
     """AdamW with gradient clipping, a linear warm-up to `lr` and a cosine decay. Only matrices have weight decay.
 
     An example is a window of `context` tokens. A score is taken every `eval_every` steps, on the same windows each
-    time: at most `eval_batches` batches of them, spread evenly over the validation text.
+    time: at most `eval_batches` batches of them, spread evenly over the validation data.
     """
 
     model: LanguageModel
@@ -67,7 +109,7 @@ class TextTrainer(Trainer):
         self,
         model: LanguageModel,
         origin: text_file.Origin,
-        corpus: Corpus,
+        corpus: Corpus | Chats,
         *,
         context: int,
         steps: int,
@@ -78,10 +120,14 @@ class TextTrainer(Trainer):
         eval_batches: int,
         accumulate: int = 1,
     ) -> None:
-        _require_room(model, corpus, context)
-        # Windows start at every token, unless the text is so long that shuffling them all would be a burden.
-        self._stride = min(max(len(corpus.train) // _ENOUGH_WINDOWS, 1), context)
-        windows = (len(corpus.train) - context - 1) // self._stride + 1
+        if context > model.context_length:
+            raise ArgumentError(
+                f"the model reads at most {model.context_length} tokens at once; lower --context to that"
+            )
+        self._windows = (
+            _SlidingWindows(corpus, context) if isinstance(corpus, Corpus) else _PaddedWindows(corpus, context)
+        )
+        windows = self._windows.count
         super().__init__(
             model,
             _schedule(model, lr, steps),
@@ -94,16 +140,19 @@ class TextTrainer(Trainer):
             accumulate=accumulate,
             clip=1.0,
         )
-        self._origin, self._tokens, self._offsets = origin, pn.asarray(corpus.train), pn.asarray(np.arange(context + 1))
-        held_out = _spread_windows(corpus.validation, context, batch_size, eval_batches)
-        self._validation = [
-            (pn.asarray(held_out[part, :-1]), pn.asarray(held_out[part, 1:]))
-            for part in spans(len(held_out), math.ceil(batch_size / accumulate))
-        ]
+        self._origin, (inputs, targets) = origin, self._windows.held_out(batch_size, eval_batches)
+        parts = spans(len(inputs), math.ceil(batch_size / accumulate))
+        self._validation = [(pn.asarray(inputs[part]), pn.asarray(targets[part])) for part in parts]
 
     def _examples(self, indices: pn.Tensor) -> tuple[pn.Tensor, pn.Tensor]:
-        windows = self._tokens[indices[:, None] * self._stride + self._offsets]
-        return windows[:, :-1], windows[:, 1:]
+        return self._windows.take(indices)
+
+    def _loss(self, inputs: pn.Tensor, targets: pn.Tensor) -> pn.Tensor:
+        """Every target has one weight, whatever else is in its batch. So parts and ranks change no gradient."""
+        return self.model.losses(inputs, targets)[0] / (len(inputs) * self._windows.mean_targets)
+
+    def _totals(self, inputs: pn.Tensor, targets: pn.Tensor) -> tuple[pn.Tensor, pn.Tensor]:
+        return self.model.losses(inputs, targets)
 
     def _held_out(self) -> Iterator[tuple[pn.Tensor, pn.Tensor]]:
         return iter(self._validation)
@@ -116,16 +165,6 @@ class TextTrainer(Trainer):
             self.model.load_state_dict(self.model.state_dict() | model_file["adapters"])
         else:
             self.model.load_state_dict(model_file["weights"])
-
-
-def _require_room(model: LanguageModel, corpus: Corpus, context: int) -> None:
-    if context > model.context_length:
-        raise ArgumentError(f"the model reads at most {model.context_length} tokens at once; lower --context to that")
-    if len(corpus.train) <= context or len(corpus.validation) < 2:
-        raise ArgumentError(
-            f"the text has {len(corpus.train)} tokens to train on and {len(corpus.validation)} to validate on, and "
-            f"needs {context + 1} and 2; give more text, or a smaller --context"
-        )
 
 
 def _schedule(model: LanguageModel, lr: float, steps: int) -> optim.lr_scheduler.LambdaLR:
@@ -142,12 +181,3 @@ def _schedule(model: LanguageModel, lr: float, steps: int) -> optim.lr_scheduler
         {"params": [each for each in trained if each.ndim < 2], "weight_decay": 0.0},
     ]
     return optim.lr_scheduler.LambdaLR(optim.AdamW(groups, lr=lr, betas=(0.9, 0.99)), share)
-
-
-def _spread_windows(tokens: NDArray[np.int32], context: int, batch_size: int, most_batches: int) -> NDArray[np.int32]:
-    """Rows of inputs, each with one more token for its last target. A ragged batch would have to be compiled too."""
-    length = min(context, len(tokens) - 1)
-    available = (len(tokens) - 1) // length
-    count = min(available // batch_size, most_batches) * batch_size or available
-    starts = np.arange(count) * available // count * length
-    return np.stack([tokens[start : start + length + 1] for start in starts])

@@ -35,9 +35,9 @@ def test_help_loads_no_driver_and_nothing_slow():
     script = "import sys; from portanet.cli import main; main(['--help']); print(*sys.modules)"
     *text, modules = subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()
     assert [line.split()[0] for line in text[text.index("Commands:") + 1 :]] == [
-        "bench", "check", "conform", "devices", "generate", "predict", "train", "tune",
+        "bench", "chat", "check", "conform", "devices", "export", "generate", "predict", "train", "tune",
     ]  # fmt: skip
-    assert {"pyopencl", "rich", "PIL", "pooch", "pytest"}.isdisjoint(modules.split())
+    assert {"gguf", "ml_dtypes", "pyopencl", "rich", "PIL", "pooch", "pytest"}.isdisjoint(modules.split())
 
 
 def test_piped_output_is_utf_8_whatever_the_systems_encoding():

@@ -93,7 +93,7 @@ def test_the_last_tenth_is_never_trained_on(train):
 
 
 def test_a_long_text_is_read_in_pieces_and_has_fewer_windows(monkeypatch):
-    monkeypatch.setattr(text_training, "_CHARACTERS_AT_ONCE", 7)
+    monkeypatch.setattr("portanet.training.corpus._CHARACTERS_AT_ONCE", 7)
     monkeypatch.setattr(text_training, "_ENOUGH_WINDOWS", 25)
     corpus = text_training.Corpus.of("".join(map(chr, range(100))), CharacterTokenizer("".join(map(chr, range(100)))))
     plan = {"steps": 1, "batch_size": 2, "lr": 0, "seed": 0, "eval_every": 1, "eval_batches": 1}
