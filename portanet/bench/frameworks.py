@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import metadata
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 from threadpoolctl import threadpool_info
 
 import portanet as pn
+from portanet.distributed.cores import allowed_cores
 from portanet.distributed.local import launcher
 from portanet.engines import DeviceInfo, registry
 
@@ -39,6 +41,8 @@ class Framework:
     """The defaults are those of a library that works on NumPy's arrays."""
 
     package: ClassVar[str]
+    distribution: ClassVar[str] = ""
+    """What pip calls the package, if that is another name."""
     follows: ClassVar[Follows] = "nothing"
     """Which of portanet's devices it runs on too. For the others it runs on the host, and is given no place."""
     runs_on = "host"
@@ -97,6 +101,15 @@ class PortanetOnHost(Portanet):
     """The `cpu` engine, which computes the expected results if PyTorch is absent."""
 
     follows = "nothing"
+
+
+class PortanetWithGguf(Portanet):
+    """For rows that write a GGUF file. Without the package they are absent, as a rival would be."""
+
+    package = "gguf"
+
+    def about(self) -> dict[str, Any]:
+        return {"version": metadata.version(self.package), "device": self.runs_on}
 
 
 class PortanetOnRanks(Framework):
@@ -315,6 +328,24 @@ class CLBlast(Driver):
         return super().about() | {"version": self._name}
 
 
+class LlamaCpp(Framework):
+    """As llama-cpp-python builds it for this machine, with a thread for each core that portanet may use."""
+
+    package = "llama_cpp"
+    distribution = "llama-cpp-python"
+
+    def load(self, file: Path, length: int, has_flash_attention: bool) -> Any:
+        threads = len(allowed_cores())
+        options = {"n_threads": threads, "n_threads_batch": threads, "flash_attn": has_flash_attention}
+        return self.module.Llama(str(file), n_ctx=max(length, 512), verbose=False, **options)
+
+    def quantize(self, source: Path, target: Path, kind: str) -> None:
+        settings = self.module.llama_model_quantize_default_params()
+        settings.ftype = getattr(self.module, f"LLAMA_FTYPE_MOSTLY_{kind.upper()}")
+        if self.module.llama_model_quantize(os.fsencode(source), os.fsencode(target), settings):
+            raise UnavailableError(f"llama.cpp could not quantize to {kind}")
+
+
 RIVALS: dict[str, type[Framework]] = {
     "torch": Torch,
     "torch.compile": CompiledTorch,
@@ -324,10 +355,12 @@ RIVALS: dict[str, type[Framework]] = {
     "scipy": SciPy,
     "clblast": CLBlast,
     "driver": Driver,
+    "llama.cpp": LlamaCpp,
 }
 FRAMEWORKS: dict[str, type[Framework]] = {
     "portanet": Portanet,
     "portanet's cpu engine": PortanetOnHost,
+    "gguf": PortanetWithGguf,
     "mpi4py": PortanetOnRanks,
     "portanet-torch": TorchOnPortanet,
     **RIVALS,

@@ -87,10 +87,12 @@ def _verdict_json(verdict: Verdict) -> dict[str, Any]:
 
 def _verdict_line(verdict: Verdict) -> str:
     target = verdict.target
-    wanted = f"{'goal' if target.is_goal else 'target'} {'≥' if target.kind == 'speed' else '≤'} {target.bound:g}×"
+    wanted = f"{'goal' if target.is_goal else 'target'} {'≥' if target.kind == 'speed' else '≤'} {target.bound:g}"
+    wanted += "×" if target.theirs else ""
     found = "no ratio"
     if verdict.ratio is not None:
-        found = f"{_number(verdict.ratio)}× the {target.kind} of {verdict.best}"
+        figure = _number(verdict.ratio)
+        found = f"{figure}× the {target.kind} of {verdict.best}" if target.theirs else f"a cost of {figure}"
     without = f", without {', '.join(verdict.absent)}" if verdict.absent else ""
     return f"{verdict.outcome}: {target.ours} on {verdict.place.name} has {found} ({wanted}{without})"
 

@@ -30,9 +30,9 @@ class Measurement:
 
     @property
     def is_ours(self) -> bool:
-        """Whether a problem in this case is a failure of portanet's. A missing MPI or plugin does not count."""
+        """Whether a problem in this case is a failure of portanet's. A missing extra or plugin does not count."""
         name = self.case.framework
-        return name == "portanet" or (name in ("mpi4py", "portanet-torch") and bool(self.about))
+        return name == "portanet" or (name in ("gguf", "mpi4py", "portanet-torch") and bool(self.about))
 
     @property
     def median(self) -> float:
@@ -80,6 +80,8 @@ def judge(target: Target, place: Place, by_label: Mapping[str, Measurement]) -> 
     ratio = None
     if best and (ours := measured.get(target.ours)):
         ratio = measured[best].over(ours) if target.kind == "speed" else ours.over(measured[best])
+    elif not target.theirs and target.ours in measured:
+        ratio = measured[target.ours].median
     if ratio is None:
         return Verdict(target, place, "undecided", None, best, absent)
     holds = ratio >= target.bound if target.kind == "speed" else ratio <= target.bound

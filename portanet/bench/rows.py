@@ -79,7 +79,10 @@ class BenchCase:
 
 @dataclass(frozen=True)
 class Target:
-    """A bound on one case, as a multiple of the best of some others. They are named by their labels."""
+    """A bound on one case, as a multiple of the best of some others. They are named by their labels.
+
+    With no others, the bound is a cost in the row's own unit.
+    """
 
     ours: str
     kind: Literal["speed", "cost"]

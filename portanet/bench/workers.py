@@ -98,7 +98,8 @@ class Session:
         except ModuleNotFoundError as error:
             if error.name != FRAMEWORKS[name].package:
                 raise
-            raise UnavailableError(f"it is not installed (`pip install {error.name}`)") from error
+            wanted = FRAMEWORKS[name].distribution or error.name
+            raise UnavailableError(f"it is not installed (`pip install {wanted}`)") from error
         return self.framework.about()
 
     def compute(self, expected: Callable[[Framework], Array]) -> Array:

@@ -13,6 +13,7 @@ from portanet.bench.groups import (
     linalg,
     memory,
     pytorch_device,
+    quantized,
     ranks,
     steps,
     transforms,
@@ -23,6 +24,7 @@ from portanet.errors import ArgumentError
 GROUPS: dict[str, Callable[[Shapes], Iterable[Row]]] = {
     "steps": steps.rows,
     "inference": inference.rows,
+    "quantized": quantized.rows,
     "transforms": transforms.rows,
     "pytorch": pytorch_device.rows,
     "ranks": ranks.rows,
