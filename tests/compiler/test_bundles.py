@@ -118,7 +118,7 @@ def test_products_with_one_vector_share_a_kernel(bundling):
     assert_allclose(result.numpy(), np.tanh(gate @ x) * (x @ up))
 
 
-def test_a_branch_that_holds_a_barrier_ends_with_one(emulating, monkeypatch):
+def test_a_branch_that_holds_a_barrier_is_a_loop_that_ends_with_one(emulating, monkeypatch):
     """Or PoCL stores past the end of a buffer, which only sometimes shows."""
     texts, build = [], Runtime.build
     monkeypatch.setattr(
@@ -134,8 +134,9 @@ def test_a_branch_that_holds_a_barrier_ends_with_one(emulating, monkeypatch):
     assert (taken.tolist(), sums.tolist()) == ((arrays[0][::-1] + 1).tolist(), [64] * 40)
     branches = re.findall(r"^    (?:else )?if \(get_group_id\(0\) <.*?^    }", "".join(texts), re.M | re.S)
     waiting = [each for each in branches if "barrier(" in each]
-    assert {"group++" in each for each in waiting} == {True, False}  # a chain, and a lone row kernel
-    assert all("barrier(" in each.splitlines()[-2] for each in waiting)
+    assert {"group += 1)" in each for each in waiting} == {True, False}  # a chain, and a lone row kernel
+    assert all("for (index_t group" in each.splitlines()[1] for each in waiting)
+    assert all(re.search(r"barrier\(\w+\);[\s}]*$", each) for each in waiting)
 
 
 @pytest.mark.parametrize("method", ["replacement", "compile"])

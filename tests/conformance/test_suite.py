@@ -40,6 +40,7 @@ def test_every_public_op_has_a_record():
 
 def test_every_layer_has_a_case():
     containers = {"Module", "ModuleDict", "ModuleList", "ParameterDict", "ParameterList", "Sequential"}
+    containers.add("QuantizedWeight")  # it has no forward, and test_quantized.py checks its products
     classes = [each for name in pn.nn.__all__ if isinstance(each := getattr(pn.nn, name), type)]
     assert {each.__name__ for each in classes if issubclass(each, pn.nn.Module)} - containers == set(CASES)
 

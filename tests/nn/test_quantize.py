@@ -31,11 +31,13 @@ def tied():
 
 @pytest.mark.parametrize(("format", "bits", "levels"), [("q8_0", 8.5, 254), ("q4_0", 4.5, 8)])
 def test_a_weight_is_within_a_level_of_what_it_was(cpu, format, bits, levels):
+    pn.manual_seed(0)
     layer = nn.Linear(64, 9)
     before = layer.weight.numpy()
     assert nn.quantize(layer, format) is layer
     assert 8 * layer.weight.blocks.size == bits * before.size
-    assert 0 < np.abs(layer.weight.dequantize().numpy() - before).max() <= 1.01 * np.abs(before).max() / levels
+    error = np.abs(layer.weight.dequantize().numpy() - before).max() / np.abs(before).max()
+    assert 0 < error <= 1 / levels + 2**-11  # the scale is itself rounded to `float16`
 
 
 def test_outputs_and_gradients_are_those_of_the_decoded_weights(cpu, run):
