@@ -192,7 +192,7 @@ def test_a_decoded_token_takes_nine_launches_a_layer(emulating, monkeypatch, bui
     tokens = [1, *next(steps), *next(steps)]
     queued.clear()
     assert [tokens + next(steps)] == expected
-    assert 3 * 5 < len(queued) <= 3 * 9 + 3  # and the embedding, the last norm and the head
+    assert 3 * 5 < len(queued) <= 3 * 9 + 4  # and the embedding, the last norm, the head and the draw
 
 
 @pytest.mark.long

@@ -54,6 +54,7 @@ def test_outputs_and_gradients_are_those_of_the_decoded_weights(cpu, run):
 
 @pytest.mark.long
 def test_the_kernels_follow_transforms_and_odd_layouts_and_hold_no_decoded_copy(opencl):
+    pn.manual_seed(0)
     layer = nn.quantize(nn.Linear(500, 300, bias=False), "q8_0")
     weights, x = layer.weight.dequantize().numpy(), pn.randn((500, 6))
     resting = resting_memory()
