@@ -10,9 +10,9 @@ import numpy as np
 from portanet.bench.rows import Array
 from portanet.models import LlamaConfig
 from portanet.models.gguf.model import DIVISORS, NAMES, SANDWICH_NAMES
+from portanet.models.gguf.pipelines import ALPHABET
 from portanet.models.repository import hub_package
 
-_BYTES = [*range(33, 127), *range(161, 173), *range(174, 324)]  # GPT-2's printable stand-ins for them
 _TEMPLATE = "{% for each in messages %}{{ each.content }}<|im_end|>{% endfor %}"
 
 
@@ -69,7 +69,7 @@ def _settings(config: LlamaConfig) -> dict[str, Any]:
 
 def _add_tokenizer(writer: Any, size: int) -> None:
     """A token for each byte, an end token, and pairs of bytes for the rest."""
-    letters = list(map(chr, _BYTES))
+    letters = sorted(ALPHABET)
     pairs = list(itertools.islice(itertools.product(letters, letters), size - len(letters) - 1))
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("gpt-2")

@@ -9,11 +9,10 @@ import portanet as pn
 from portanet import nn
 from portanet.conformance.layouts import Array
 from portanet.conformance.subject import Subject
-from portanet.engines.block_formats import BLOCK_FORMATS
+from portanet.engines.block_formats import BLOCK_FORMATS, GGUF_TYPES
 from portanet.nn import functional as F
 
 FAMILY = "quantized"
-TYPES = [name for name in BLOCK_FORMATS if name != "ternary"]
 ROWS, WIDTH = 19, 512
 
 
@@ -31,7 +30,7 @@ def any_blocks(name: str) -> tuple[nn.QuantizedWeight, Array]:
     return nn.QuantizedWeight(pn.asarray(blocks.view(format.dtype.numpy)), name), weights
 
 
-@pytest.mark.parametrize("name", TYPES)
+@pytest.mark.parametrize("name", GGUF_TYPES)
 def test_decoding(subject: Subject, name: str) -> None:
     """A product with rows of the identity picks weights, so it is exact. A few rows take another kernel than many."""
     weight, expected = any_blocks(name)

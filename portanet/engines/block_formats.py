@@ -107,3 +107,4 @@ BLOCK_FORMATS = {
         BlockFormat("ternary", 4, 1, (BitField(0, 2, 1),), levels=(0, 1, -1, 0)),
     )
 }  # fmt: skip
+GGUF_TYPES = [name for name in BLOCK_FORMATS if name != "ternary"]

@@ -22,8 +22,6 @@ class Conversation:
         self.messages: list[dict[str, str]] = [] if system is None else [{"role": "system", "content": system}]
         self.forgotten = 0
         """How many of the oldest messages the model no longer sees."""
-        self.tokens_written = 0
-        """In the latest reply, with the token that ended it."""
         self._oldest_seen: dict[str, str] | None = None  # itself and not its place, since `messages` may be edited
         self._model, self._tokenizer, self._decoder = model, tokenizer, Decoder(model, 1)
 
@@ -39,8 +37,8 @@ class Conversation:
         steps = self._model._stream(self._decoder, [prompt], max_new_tokens, temperature, end_tokens=ends, **options)
 
         def tokens() -> Iterator[int]:
-            for self.tokens_written, (token,) in enumerate(steps, 1):
-                if self.tokens_written == 1:
+            for written, (token,) in enumerate(steps):
+                if not written:
                     self.messages += [question, answer]
                 if token not in ends:
                     yield token
@@ -50,7 +48,6 @@ class Conversation:
                 answer["content"] += piece
                 yield piece
 
-        self.tokens_written = 0
         return pieces()
 
     def _prompt(self, question: dict[str, str], room: int) -> list[int]:

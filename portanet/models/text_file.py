@@ -79,7 +79,10 @@ def read(
                 raise FileFormatError(f"{path} {problem}; train it again, or upgrade portanet") from error
             tokenizer = CharacterTokenizer(characters)
         case _:
-            raise _foreign(path)
+            raise FileFormatError(
+                f"{path} is a file that `portanet train text` did not save; give one that it did, or the folder that "
+                "holds a model's config.json"
+            )
     try:
         if "adapters" in saved:
             nn.load_lora(model, saved["adapters"])
@@ -109,13 +112,6 @@ def checksum_of(path: Path) -> str:
     """The checksum of the weights in the file. The base of adapters is checked when they are read."""
     saved = pn.load(path, "cpu")
     return checksum(saved["adapters" if "adapters" in saved else "weights"])
-
-
-def _foreign(path: Path) -> FileFormatError:
-    return FileFormatError(
-        f"{path} is a file that `portanet train text` did not save; give one that it did, or the folder that holds a "
-        "model's config.json"
-    )
 
 
 def _found(base: str, path: Path) -> str:

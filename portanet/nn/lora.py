@@ -11,8 +11,7 @@ from portanet.core.autodiff import no_grad
 from portanet.core.parameter import Parameter
 from portanet.core.precision import use_precision
 from portanet.core.tensor import Tensor
-from portanet.core.trace import forbid
-from portanet.errors import ArgumentError, DTypeError
+from portanet.errors import ArgumentError
 from portanet.nn import functional as F
 from portanet.nn import init
 from portanet.nn.layers.dropout import Dropout
@@ -20,7 +19,7 @@ from portanet.nn.layers.linear import Linear
 from portanet.nn.module import Module
 from portanet.nn.packed import PackedWeight
 from portanet.nn.quantized_weight import QuantizedWeight
-from portanet.nn.targets import picked
+from portanet.nn.targets import picked, plain_layers
 from portanet.nn.utils import skip_init
 from portanet.ops.creation import full, zeros
 from portanet.ops.operands import as_integer, as_real
@@ -61,7 +60,7 @@ def add_lora(
     The model is changed in place and returned, and gives the same outputs until it is trained. `alpha` is by default
     `rank`. `targets` picks layers by the end of their paths, as "c_attn" or "attn.c_proj" does; by default, all.
     """
-    linear = _linear_layers("add_lora", model)
+    linear = plain_layers("add_lora", model, Linear)
     if as_integer("add_lora", "rank", rank) < 1:
         raise ArgumentError(f"add_lora: the rank is {rank}; use a positive one, such as 8")
     scale = 1.0 if alpha is None else as_real("add_lora", alpha) / rank
@@ -91,7 +90,7 @@ def load_lora(model: M, state_dict: Mapping[str, Any]) -> M:
 
     The ranks and scales come from the state. Nothing is dropped out. On any error nothing changes.
     """
-    linear, adapters = _linear_layers("load_lora", model), {}
+    linear, adapters = plain_layers("load_lora", model, Linear), {}
     paths = [path for path in linear if _key(path, "down") in state_dict]
     known = {_key(path, name) for path in paths for name in ("down", "up", "scale")}
     problems = [f"{key} is missing" for key in sorted(known) if key not in state_dict]
@@ -155,20 +154,8 @@ def merged_weight(layer: Linear) -> Tensor:
         return weight + adapter.up.astype(weight.dtype) @ adapter.down.astype(weight.dtype) * adapter.scale
 
 
-def _linear_layers(name: str, model: Module) -> dict[str, Linear]:
-    """The layers that can take an adapter. A subclass that overrides `forward` might ignore one, and is left out."""
-    forbid(f"calling {name}", "do that before the call")
-    if not isinstance(model, Module):
-        raise DTypeError(f"{name}: expected a module, not {type(model).__name__}")
-    return {
-        path: layer
-        for path, layer in model.named_modules()
-        if isinstance(layer, Linear) and type(layer).forward is Linear.forward
-    }
-
-
 def _adapted(name: str, model: Module) -> dict[str, tuple[Linear, Adapter]]:
-    layers = _linear_layers(name, model)
+    layers = plain_layers(name, model, Linear)
     adapted = {path: (layer, layer.lora) for path, layer in layers.items() if isinstance(layer.lora, Adapter)}
     if not adapted:
         raise ArgumentError(f"{name}: this {type(model).__name__} has no adapters; call add_lora or load_lora first")

@@ -7,14 +7,13 @@ from typing import Any, TypeVar
 from portanet.core.parameter import Parameter
 from portanet.core.precision import use_precision
 from portanet.core.tensor import Tensor
-from portanet.core.trace import forbid
 from portanet.engines.block_formats import BLOCK_FORMATS
-from portanet.errors import ArgumentError, DTypeError
+from portanet.errors import ArgumentError
 from portanet.nn.layers.embedding import Embedding
 from portanet.nn.layers.linear import Linear
 from portanet.nn.module import Module
 from portanet.nn.quantized_weight import QuantizedWeight
-from portanet.nn.targets import picked
+from portanet.nn.targets import picked, plain_layers
 from portanet.ops.quantized import encode
 
 __all__ = ["dequantize", "quantize"]
@@ -36,7 +35,7 @@ def quantize(model: M, format: str, *, targets: Collection[str] | None = None) -
     a layer that was not picked stays in floats. So do ternary layers. On any error nothing changes.
     """
     require_encodable("quantize", format)
-    layers = _layers("quantize", model)
+    layers = plain_layers("quantize", model, Linear, Embedding)
     chosen = picked("quantize", layers, targets, "linear layer or embedding").values()
     weights = dict(quantizable(model, chosen))
     if not weights:
@@ -53,7 +52,7 @@ def quantize(model: M, format: str, *, targets: Collection[str] | None = None) -
 def dequantize(model: M) -> M:
     """Replace each `QuantizedWeight` by a frozen parameter with its values, in place. Tied weights stay tied."""
     parameters: dict[int, Parameter] = {}
-    layers = list(_layers("dequantize", model).values())
+    layers: list[Any] = list(plain_layers("dequantize", model, Linear, Embedding).values())
     for layer, weight in [(layer, layer.weight) for layer in layers]:
         if isinstance(weight, QuantizedWeight):
             if id(weight) not in parameters:
@@ -74,7 +73,7 @@ def require_encodable(name: str, format: object) -> None:
 
 def quantizable(model: Module, layers: Collection[Module] | None = None) -> Iterator[tuple[Parameter, list[Module]]]:
     """Each weight of floats that only these layers use, with those that do. By default they are all that could."""
-    allowed = set(map(id, _layers("quantize", model).values() if layers is None else layers))
+    allowed = set(map(id, plain_layers("quantize", model, Linear, Embedding).values() if layers is None else layers))
     uses: defaultdict[Parameter, list[tuple[Module, str]]] = defaultdict(list)
     for module in model.modules():
         for name, parameter in module._direct_parameters():
@@ -102,15 +101,3 @@ def install(layers: Collection[Any], blocks: Tensor, format: str) -> None:
         weight = QuantizedWeight(blocks, format, first.weight.shape[1]).train(first.training)
     for layer in layers:
         layer.weight = weight
-
-
-def _layers(name: str, model: Module) -> dict[str, Linear | Embedding]:
-    """A subclass that overrides `forward` might need its weight as a tensor, and is left out."""
-    forbid(f"calling {name}", "do that before the call")
-    if not isinstance(model, Module):
-        raise DTypeError(f"{name}: expected a module, not {type(model).__name__}")
-    return {
-        path: layer
-        for path, layer in model.named_modules()
-        if isinstance(layer, Linear | Embedding) and type(layer).forward in (Linear.forward, Embedding.forward)
-    }

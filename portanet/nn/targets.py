@@ -1,11 +1,26 @@
-"""Picks a model's layers by the ends of their paths, as PEFT's `target_modules` does."""
+"""Picks a model's layers by their kind, and by the ends of their paths as PEFT's `target_modules` does."""
 
 from collections.abc import Collection
 from typing import TypeVar
 
-from portanet.errors import ArgumentError
+from portanet.core.trace import forbid
+from portanet.errors import ArgumentError, DTypeError
+from portanet.nn.module import Module
 
-L = TypeVar("L")
+L = TypeVar("L", bound=Module)
+
+
+def plain_layers(name: str, model: Module, *kinds: type[L]) -> dict[str, L]:
+    """By their paths. A subclass that overrides `forward` is left out: it might ignore an adapter, or need floats."""
+    forbid(f"calling {name}", "do that before the call")
+    if not isinstance(model, Module):
+        raise DTypeError(f"{name}: expected a module, not {type(model).__name__}")
+    forwards = [kind.forward for kind in kinds]
+    return {
+        path: layer
+        for path, layer in model.named_modules()
+        if isinstance(layer, kinds) and type(layer).forward in forwards
+    }
 
 
 def picked(name: str, layers: dict[str, L], targets: Collection[str] | None, kind: str) -> dict[str, L]:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 import portanet as pn
 from portanet import nn
-from portanet.engines.block_formats import BLOCK_FORMATS
+from portanet.engines.block_formats import BLOCK_FORMATS, GGUF_TYPES
 from portanet.errors import FileFormatError
 from portanet.models.filling import StoredWeight
 from portanet.models.generation import sampling_arguments
@@ -18,7 +18,6 @@ from portanet.models.llama import FULL, SLIDING, LlamaConfig
 from portanet.models.llama_configs import FAMILIES, every_nth_is_full
 from portanet.models.settings import FLAG, NUMBER, POSITIVE, SIZE, TEXT, WHOLE, Kind, Settings, list_of
 
-TYPES = [name for name in BLOCK_FORMATS if name != "ternary"]
 ARCHITECTURES = {"llama": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "gemma3": "gemma3_text"}
 """Each with its `model_type`. Mistral's files say llama."""
 
@@ -116,10 +115,10 @@ def _architecture(file: GgufFile) -> str:
 
 
 def _require_known_type(tensor: GgufTensor) -> None:
-    if tensor.type not in TYPES:
+    if tensor.type not in GGUF_TYPES:
         raise FileFormatError(
             f"{tensor.name} is of the type {tensor.type.upper()}, which portanet does not read; use a file of "
-            f"{', '.join(TYPES).upper()}, such as a Q4_K_M"
+            f"{', '.join(GGUF_TYPES).upper()}, such as a Q4_K_M"
         )
 
 

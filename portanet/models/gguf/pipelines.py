@@ -23,7 +23,7 @@ _TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}|{_SIGNS
 
 # GPT-2's character for each byte: its own if that is visible, and otherwise the next free one from U+0100.
 _INVISIBLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
-_ALPHABET = [chr(0x100 + _INVISIBLE.index(byte) if byte in _INVISIBLE else byte) for byte in range(256)]
+ALPHABET = [chr(0x100 + _INVISIBLE.index(byte) if byte in _INVISIBLE else byte) for byte in range(256)]
 
 
 class PreTokenizer(NamedTuple):
@@ -55,9 +55,9 @@ def byte_level_steps(
     """GPT-2's BPE. The `literal` tokens are written as their text, and the others in its alphabet of bytes."""
     bytewise = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
     splitters = [*(_split(pattern, "Isolated") for pattern in pre_tokenizer.patterns), bytewise]
-    if lacking := "".join(each for each in _ALPHABET if each not in vocabulary):
+    if lacking := "".join(each for each in ALPHABET if each not in vocabulary):
         splitters.append(_split(f"[{re.escape(lacking)}]", "Removed"))  # or the neighbours of such a byte would merge
-    alphabet = set(_ALPHABET)
+    alphabet = set(ALPHABET)
     respellers = [  # the decoder would take the é of such a token for one byte
         {"type": "Replace", "pattern": {"Regex": rf"\A{re.escape(token)}\z"}, "content": _in_alphabet(token)}
         for token in literal
@@ -107,4 +107,4 @@ def _split(pattern: str, behavior: str) -> Json:
 
 
 def _in_alphabet(text: str) -> str:
-    return "".join(_ALPHABET[byte] for byte in text.encode())
+    return "".join(ALPHABET[byte] for byte in text.encode())
