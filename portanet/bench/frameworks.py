@@ -328,6 +328,18 @@ class CLBlast(Driver):
         return super().about() | {"version": self._name}
 
 
+class OnnxRuntime(Framework):
+    """With all its graph optimizations, and a thread for each core that portanet may use."""
+
+    package = "onnxruntime"
+    distribution = "onnx onnxruntime"
+
+    def session(self, model: bytes) -> Any:
+        options = self.module.SessionOptions()
+        options.intra_op_num_threads = len(allowed_cores())
+        return self.module.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
 class LlamaCpp(Framework):
     """As llama-cpp-python builds it for this machine, with a thread for each core that portanet may use."""
 
@@ -356,6 +368,7 @@ RIVALS: dict[str, type[Framework]] = {
     "clblast": CLBlast,
     "driver": Driver,
     "llama.cpp": LlamaCpp,
+    "onnxruntime": OnnxRuntime,
 }
 FRAMEWORKS: dict[str, type[Framework]] = {
     "portanet": Portanet,

@@ -1,32 +1,51 @@
 """GPT-2 and ResNet in plain PyTorch, as functions of a state dict. They share no code with portanet's models."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 Weights = Mapping[str, Any]
 
 
-def resnet(torch: Any, weights: Weights, images: Any) -> Any:
-    """The logits. The names of the weights say how many blocks there are, and of which kind."""
-    functional = torch.nn.functional
+class Layer(NamedTuple):
+    """The names of a convolution and of the batch norm after it."""
 
-    def layer(x: Any, convolution: str, norm: str, stride: int = 1) -> Any:
-        filters = weights[f"{convolution}.weight"]
-        statistics = [weights[f"{norm}.{name}"] for name in ("running_mean", "running_var", "weight", "bias")]
-        return functional.batch_norm(functional.conv2d(x, filters, None, stride, filters.shape[-1] // 2), *statistics)
+    convolution: str
+    norm: str
+    stride: int
 
-    x = functional.max_pool2d(layer(images, "conv1", "bn1", 2).relu_(), 3, 2, 1)
+    def statistics(self) -> list[str]:
+        return [f"{self.norm}.{name}" for name in ("running_mean", "running_var", "weight", "bias")]
+
+
+STEM = Layer("conv1", "bn1", 2)
+
+
+def resnet_blocks(weights: Weights) -> Iterator[tuple[list[Layer], Layer | None]]:
+    """Each block's layers and its shortcut's. The names of the weights say how many there are, and of which kind."""
     blocks = [name.removesuffix(".conv1.weight") for name in weights if name.endswith(".conv1.weight")]
     for block in sorted(blocks, key=lambda name: (name[:6], int(name[7:]))):
         stride = 2 if block.endswith(".0") and block != "layer1.0" else 1
-        depth = 3 if f"{block}.conv3.weight" in weights else 2
-        y = x
-        for at in range(1, depth + 1):
-            y = y if at == 1 else y.relu_()
-            y = layer(y, f"{block}.conv{at}", f"{block}.bn{at}", stride if at == depth - 1 else 1)
-        if f"{block}.downsample.0.weight" in weights:
-            x = layer(x, f"{block}.downsample.0", f"{block}.downsample.1", stride)
-        x = y.add_(x).relu_()
+        strides = (1, stride, 1) if f"{block}.conv3.weight" in weights else (stride, 1)
+        layers = [Layer(f"{block}.conv{at}", f"{block}.bn{at}", each) for at, each in enumerate(strides, 1)]
+        shortcut = Layer(f"{block}.downsample.0", f"{block}.downsample.1", stride)
+        yield layers, shortcut if f"{shortcut.convolution}.weight" in weights else None
+
+
+def resnet(torch: Any, weights: Weights, images: Any) -> Any:
+    """The logits."""
+    functional = torch.nn.functional
+
+    def apply(layer: Layer, x: Any) -> Any:
+        filters = weights[f"{layer.convolution}.weight"]
+        x = functional.conv2d(x, filters, None, layer.stride, filters.shape[-1] // 2)
+        return functional.batch_norm(x, *[weights[name] for name in layer.statistics()])
+
+    x = functional.max_pool2d(apply(STEM, images).relu_(), 3, 2, 1)
+    for (first, *others), shortcut in resnet_blocks(weights):
+        y = apply(first, x)
+        for layer in others:
+            y = apply(layer, y.relu_())
+        x = y.add_(apply(shortcut, x) if shortcut else x).relu_()
     return functional.linear(x.mean((2, 3)), weights["fc.weight"], weights["fc.bias"])
 
 

@@ -84,7 +84,7 @@ def _portanet_step(
 ) -> Step:
     with pn.use_precision(precision):
         model = network.build(pn)
-    optimizer = pn.optim.Adam(model.parameters(), lr=LEARNING_RATE)
+    optimizer = network.optimizer(pn)(model.parameters(), lr=LEARNING_RATE)
     scaler = pn.optim.GradScaler(enabled=model.precision.compute is pn.float16)
 
     def step(inputs: pn.Tensor, labels: pn.Tensor) -> pn.Tensor:
@@ -108,7 +108,7 @@ def _torch_step(framework: Torch, network: Network, channels_last: bool = False)
     model = network.build(torch).to(framework.device)
     if channels_last:
         model.to(memory_format=torch.channels_last)
-    optimizer = torch.optim.Adam(model.parameters(), lr=LEARNING_RATE, fused=True)
+    optimizer = network.optimizer(torch)(model.parameters(), lr=LEARNING_RATE, fused=True)
     loss_of = framework.compile(lambda inputs, labels: torch.nn.functional.cross_entropy(model(inputs), labels))
 
     def step(inputs: Any, labels: Any) -> Any:

@@ -12,6 +12,7 @@ from portanet.bench.groups import (
     lengths,
     linalg,
     memory,
+    ordering,
     pytorch_device,
     quantized,
     ranks,
@@ -23,6 +24,7 @@ from portanet.errors import ArgumentError
 
 GROUPS: dict[str, Callable[[Shapes], Iterable[Row]]] = {
     "steps": steps.rows,
+    "large-steps": steps.large_rows,
     "inference": inference.rows,
     "quantized": quantized.rows,
     "transforms": transforms.rows,
@@ -31,6 +33,7 @@ GROUPS: dict[str, Callable[[Shapes], Iterable[Row]]] = {
     "gemm": gemm.rows,
     "bandwidth": elementwise.bandwidth_rows,
     "activations": elementwise.activation_rows,
+    "ordering": ordering.rows,
     "linalg": linalg.rows,
     "eager": elementwise.eager_rows,
     "startup": growth.startup_rows,

@@ -3,18 +3,21 @@
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 import portanet as pn
-from portanet.bench.frameworks import Driver, Framework, opencl_device
+from portanet.bench.frameworks import Driver, Framework, Torch, opencl_device
 from portanet.bench.kernels import Kernel, Problem, normal
-from portanet.bench.rows import Array, Row, Shapes, Target
+from portanet.bench.rows import Array, BenchCase, ResultCheck, Row, Shapes, Target, TimedLoop
+from portanet.bench.training import REFERENCES
 from portanet.nn import functional as F
 from portanet.reference import networks, norms
 
 _QUEUED, _SMALL = 1000, (64,)
+_POLICY = 8, 64, 64, 4
 
 
 def bandwidth_rows(shapes: Shapes) -> Iterator[Row]:
@@ -36,6 +39,29 @@ def eager_rows(shapes: Shapes) -> Iterator[Row]:
     cases = [problem.case(name, partial(_eager, _additions)) for name in ("portanet", "torch")]
     title = f"{_QUEUED:,} additions of {_SMALL[0]} elements, queued, and one wait"
     yield Row("small-ops", title, cases, [Target("portanet", "cost", 20, ["torch"])])
+    check = ResultCheck.like(_acting, 1e-5, REFERENCES)
+    cases = [BenchCase(name, name, _acting, check) for name in ("portanet", "torch")]
+    title = f"a compiled {'-'.join(map(str, _POLICY))} network, from one NumPy array to another"
+    yield Row("policy", title, cases, [Target("portanet", "speed", 1, ["torch"])])
+
+
+def _acting(framework: Framework) -> TimedLoop:
+    """A step of an agent in its environment, which is all overhead."""
+    library, (observation,) = framework.module, normal((1, _POLICY[0]))
+    library.manual_seed(0)
+    layers = [each for sizes in pairwise(_POLICY) for each in (library.nn.Linear(*sizes), library.nn.Tanh())]
+    model = library.nn.Sequential(*layers[:-1])
+    if isinstance(framework, Torch):
+        policy, given = model.to(framework.device), partial(library.as_tensor, device=framework.device)
+        no_gradients, read = library.inference_mode, lambda action: action.cpu().numpy()
+    else:
+        policy, given, no_gradients, read = pn.jit(model), pn.asarray, pn.no_grad, pn.Tensor.numpy
+
+    def act() -> Any:
+        with no_gradients():
+            return read(policy(given(observation)))
+
+    return TimedLoop(act, act())
 
 
 def _matrix(shapes: Shapes) -> tuple[int, int]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 
 import portanet as pn
 from portanet.bench import torch_models
-from portanet.bench.frameworks import Framework, Torch
+from portanet.bench.frameworks import Framework, OnnxRuntime, Torch
 from portanet.bench.kernels import normal
 from portanet.bench.rows import Array, BenchCase, ResultCheck, Row, Shapes, Target, TimedLoop
 from portanet.bench.training import REFERENCES, kernel_times
@@ -26,6 +27,7 @@ def rows(shapes: Shapes) -> Iterator[Row]:
     resnet = ResNetConfig(width=shapes.width or 64)
     yield _resnet_row("resnet18", resnet, 1)
     yield _resnet_row("resnet18-batched", resnet, shapes.batch_size or 16)
+    yield _resnet_row("resnet50", replace(resnet, blocks=(3, 4, 6, 3), bottleneck=True), 1)
 
 
 def random_weights(build: Callable[[Any], pn.nn.Module], config: Any) -> dict[str, Array]:
@@ -110,15 +112,23 @@ def _resnet_row(name: str, config: ResNetConfig, batch_size: int) -> Row:
         BenchCase("portanet", "portanet", task, check),
         BenchCase("torch", "torch", task, check),
         BenchCase("torch, channels last", "torch", partial(task, channels_last=True), check),
+        BenchCase("onnxruntime", "onnxruntime", task, check),
     ]
-    title = f"the logits of a ResNet-18 of width {config.width}, for 224×224 images at batch {batch_size}"
-    return Row(name, title, cases, [Target("portanet", "speed", 1.0, [case.label for case in cases[1:]])])
+    depth = 2 + sum(config.blocks) * (3 if config.bottleneck else 2)
+    title = f"the logits of a ResNet-{depth} of width {config.width}, for 224×224 images at batch {batch_size}"
+    return Row(name, title, cases, [Target("portanet", "speed", 1.15, [case.label for case in cases[1:]])])
 
 
 def _classifying(
     config: ResNetConfig, batch_size: int, framework: Framework, *, channels_last: bool = False
 ) -> TimedLoop:
     images = framework.put(*normal((batch_size, 3, *config.image_size)))
+    if isinstance(framework, OnnxRuntime):
+        from portanet.bench import onnx_models
+
+        session = framework.session(onnx_models.resnet(random_weights(ResNet, config), images.shape))
+        run = partial(session.run, None, {"images": images})
+        return TimedLoop(run, run()[0])
     model: Callable[[Any], Any]
     if isinstance(framework, Torch):
         torch = framework.module

@@ -6,11 +6,12 @@ from functools import partial
 import numpy as np
 
 from portanet.bench.frameworks import Framework, Place
-from portanet.bench.networks import CNN, GPT, MLP, Network
+from portanet.bench.networks import CNN, DISTILGPT2, GPT, MLP, RESNET18, Network
 from portanet.bench.rows import Array, BenchCase, Figure, ResultCheck, Row, Shapes, Target
 from portanet.bench.training import Training, same_losses, training_loop
 
 _PRESETS = "f32", "mixed_f16", "mixed_bf16", "f16", "bf16"
+_LEADS = {"mlp": 1.25, "cnn": 2.0, "gpt": 1.7}
 _STEPS, _LAST_STEPS = 300, 20
 
 
@@ -20,21 +21,30 @@ def rows(shapes: Shapes) -> Iterator[Row]:
     yield _half_precision(GPT.resized(shapes))
 
 
+def large_rows(shapes: Shapes) -> Iterator[Row]:
+    for name, network, bound in ("distilgpt2-step", DISTILGPT2, 2), ("resnet18-step", RESNET18, 1.5):
+        network = network.resized(shapes)
+        cases = _cases(network, "torch")
+        targets = [Target("portanet", "speed", bound, [case.label for case in cases[1:]])]
+        yield Row(name, f"a training step, {network}", cases, targets)
+
+
 def _against_rivals(network: Network) -> Row:
-    task, check = partial(training_loop, network), same_losses(network)
-    cases = [BenchCase(name, name, task, check) for name in ("portanet", "torch", "torch.compile", "jax", "tinygrad")]
-    if network.name == "cnn":  # which layout is faster depends on the device
-        cases.insert(2, BenchCase("torch, channels last", "torch", partial(task, channels_last=True), check))
-    eager = [case.label for case in cases if case.framework == "torch"]
-    strongest = [*eager, "torch.compile", "jax"]
+    cases = _cases(network, "torch", "torch.compile", "jax", "tinygrad")
+    strongest = [case.label for case in cases[1:-1]]
     targets = [
-        Target("portanet", "speed", 1.25, strongest, lambda place: not _is_pocl(place)),
-        Target("portanet", "speed", 1.0, eager, _is_pocl),
+        Target("portanet", "speed", _LEADS[network.name], strongest),
         Target("portanet", "speed", 5.0, ["tinygrad"], _is_pocl),
     ]
-    if network.name != "mlp":
-        targets.append(Target("portanet", "speed", 2.0, strongest, lambda place: not _is_pocl(place), is_goal=True))
     return Row(network.name, f"a training step, {network}", cases, targets)
+
+
+def _cases(network: Network, *rivals: str) -> list[BenchCase]:
+    task, check = partial(training_loop, network), same_losses(network)
+    cases = [BenchCase(name, name, task, check) for name in ("portanet", *rivals)]
+    if network.name in ("cnn", "resnet"):  # which layout is faster depends on the device
+        cases.insert(2, BenchCase("torch, channels last", "torch", partial(task, channels_last=True), check))
+    return cases
 
 
 def _half_precision(network: Network) -> Row:
