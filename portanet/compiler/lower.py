@@ -12,7 +12,13 @@ from portanet.compiler.groups import Group, Loop
 from portanet.compiler.nodes import FAULT_WORD, Node, Site
 from portanet.compiler.rows import RowDomain, RowGroup
 from portanet.dtypes import DType, int64
-from portanet.engines.optional_specs import ContractionSpec, PaddedContractionSpec, QuantizedMatmulSpec, RowSpec
+from portanet.engines.optional_specs import (
+    ContractionSpec,
+    PaddedContractionSpec,
+    QuantizedMatmulSpec,
+    RowSpec,
+    WinogradSpec,
+)
 from portanet.engines.scalar import (
     Accumulator,
     Apply,
@@ -256,6 +262,8 @@ def _reduced_last(
 
 def _matmul_spec(op: ops.MatmulOp, a: Operand, b: Operand, epilogue: ScalarProgram) -> KernelSpec:
     """Coalesce the axes of the batch, the rows, the depth and the columns. One of each is a plain matrix product."""
+    if op.winograd:
+        return WinogradSpec(a, b, *op.winograd, epilogue)
     if op.quantization:
         format, is_along_depth = op.quantization
         a = replace(a, strides=(0, a.strides[0], 1))

@@ -88,6 +88,15 @@ class Quantization(NamedTuple):
     blocks_along_depth: bool
 
 
+class Winograd(NamedTuple):
+    """How a product's first operand is the 3×3 windows of images: see `WinogradSpec`."""
+
+    images: Shape
+    windows: Shape
+    padding: Shape
+    is_gradient: bool
+
+
 @dataclass(frozen=True)
 class MatmulOp:
     rows: Shape
@@ -95,6 +104,7 @@ class MatmulOp:
     columns: Shape
     padding: Padding | None
     quantization: Quantization | None = None
+    winograd: Winograd | None = None
 
 
 @dataclass(frozen=True)

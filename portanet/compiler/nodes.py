@@ -194,6 +194,15 @@ def quantized_matmul(a: Node, blocks: Node, width: int, quantization: ops.Quanti
     return _computed(op, a.dtype, (rows, columns), (in_memory(a), in_memory(blocks)))
 
 
+def winograd(images: Node, b: Node, *, windows: Shape, padding: Shape, is_gradient: bool) -> Node:
+    """The product of a `WinogradSpec`."""
+    form = ops.Winograd(images.shape[-4:], windows, padding, is_gradient)
+    places, taps = (form.images[0], *windows), (3, 3, form.images[-1])
+    rows, depth = (taps, places) if is_gradient else (places, taps)
+    op = ops.MatmulOp(rows, depth, b.shape[-1:], None, winograd=form)
+    return _computed(op, b.dtype, (*b.shape[:-4], prod(rows), b.shape[-1]), (in_memory(images), in_memory(b)))
+
+
 def gather(source: Node, indices: Node, axis: int) -> Node:
     return _computed(ops.GatherOp(axis), source.dtype, indices.shape, (in_memory(source), in_memory(indices)))
 

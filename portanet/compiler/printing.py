@@ -98,6 +98,8 @@ def _parameters(node: Node) -> list[str]:
             return []
         case ops.MatmulOp(quantization=ops.Quantization(format, is_transposed)):
             return [format.name + " transposed" * is_transposed]
+        case ops.MatmulOp(winograd=ops.Winograd() as form):
+            return [str(form)]
         case ops.KernelOp(build, results, parts):
             arrays = [(each.dtype, each.layout) for each in node.inputs]
             arrays += [(dtype, part) for dtype, layout in results for part in parts or [layout]]
@@ -106,7 +108,7 @@ def _parameters(node: Node) -> list[str]:
             return [f"steps={len(steps)}"]
         case ops.InsertOp(place):
             return [f"place={_layout(place)}"]
-    return [f"{each.name}={getattr(op, each.name)}" for each in fields(op)]
+    return [f"{each.name}={getattr(op, each.name)}" for each in fields(op) if each.name != "winograd"]
 
 
 def _action_name(action: KernelSpec | ops.HostCallOp | ops.LoopOp | Transfer) -> str:

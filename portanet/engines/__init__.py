@@ -43,6 +43,7 @@ from portanet.engines.optional_specs import (
     QuantizedMatmulSpec,
     RowSpec,
     TriangularSolveSpec,
+    WinogradSpec,
 )
 from portanet.engines.registry import DeviceReport, available, register, survey
 from portanet.engines.scalar import (
@@ -118,6 +119,7 @@ __all__ = [
     "SortSpec",
     "Store",
     "TriangularSolveSpec",
+    "WinogradSpec",
     "available",
     "hookimpl",
     "host_view",

@@ -108,6 +108,33 @@ class PaddedContractionSpec(KernelSpec):
 
 
 @dataclass(frozen=True, slots=True)
+class WinogradSpec(KernelSpec):
+    """A 3×3 convolution of stride 1, or its weight's gradient, for an engine to compute with fewer multiplications.
+
+    `a` is (*batch, *images), and `images` is (count, height, width, channels). Tap (i, j) of window (y, x) lies at
+    (y + i, x + j) − `padding`, and is zero outside the image. There are `windows` down and across.
+
+    `b` is the filters, (*batch, 3, 3, channels, features), and `epilogue.shape` is (*batch, count · windows, features).
+    If `is_gradient`, those two trade places: `b` is (*batch, count, *windows, features), and the epilogue has 9 ·
+    channels rows. The sums are `float32`. There are at least `FEWEST` channels and features, and both are contiguous.
+    """
+
+    FEWEST: ClassVar[int] = 16
+
+    a: Operand
+    b: Operand
+    images: Shape
+    windows: Shape
+    padding: Shape
+    is_gradient: bool
+    epilogue: ScalarProgram
+
+    @property
+    def dtype(self) -> DType:
+        return self.a.dtype.arithmetic
+
+
+@dataclass(frozen=True, slots=True)
 class QuantizedMatmulSpec(KernelSpec):
     """A `MatmulSpec` of floats with a batch of one, whose `b` is stored in blocks and decoded as it is read.
 

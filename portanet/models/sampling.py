@@ -8,14 +8,15 @@ from numpy.typing import NDArray
 
 import portanet as pn
 from portanet.engines import Device, ScanSpec, SortSpec
+from portanet.engines.optional_specs import BundleSpec
 from portanet.errors import ArgumentError
 
 _NOT_FINITE = "generate: the model's logits are infinite or NaN; if it overflows in f16, load it as bf16 or f32"
 
 
 def draws_well(device: Device) -> bool:
-    """Whether it has kernels that sort and scan, as a GPU does. Then only a token, and not the logits, need be read."""
-    return {SortSpec, ScanSpec} <= device.info.optional_families
+    """Whether it sorts, scans and bundles small kernels, as a GPU does. Then only a token need be read."""
+    return {SortSpec, ScanSpec, BundleSpec} <= device.info.optional_families
 
 
 class Sampler:

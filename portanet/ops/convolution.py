@@ -2,7 +2,8 @@
 
 An image x is (batch, channels, *lengths), a weight is (features, channels / groups, *taps), and their convolution y is
 (batch, features, *windows). Each of the three ops here makes one of these from the other two, as a matrix product with
-the image's patches: an implicit GEMM if the engine has contractions, else im2col. Their derivatives are one another.
+the image's patches: an implicit GEMM if the engine has contractions, else im2col. 3×3 filters go by Winograd's
+algorithm, on an engine that has it. The three ops' derivatives are one another.
 
 In memory, images are channels last (NHWC) and weights features last (HWIO), whatever their shapes say. A patch is then
 a few contiguous runs, and the ops after a convolution vectorise over channels however small the image is.
@@ -11,9 +12,11 @@ a few contiguous runs, and the ops after a convolution vectorise over channels h
 from functools import partial
 from math import prod
 
-from portanet.core.dispatch import Op
+from portanet.compiler import nodes
+from portanet.core.dispatch import Op, Primitive
 from portanet.core.tensor import Tensor
-from portanet.engines.optional_specs import ContractionSpec, PaddedContractionSpec
+from portanet.dtypes import float32
+from portanet.engines.optional_specs import ContractionSpec, PaddedContractionSpec, WinogradSpec
 from portanet.layout import Axes, inverse
 from portanet.ops.primitives import (
     along,
@@ -45,13 +48,8 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor, *, stencils: Stencils, gro
         y = reshape(_depthwise(_patches(x, stencils, groups), _filters(weight, groups), count), shape)
         y = cast(y + cast(bias, y.dtype), x.dtype)
     else:
-        axes, filters = tuple(range(3 + 2 * count)), _filters(weight, groups)
-        if _has_padded_kernel(x) and order_of(x) == order_of(weight) == tuple(range(x.ndim)):
-            # Both lie channels first, so the depth runs that way, and neither is copied.
-            axes = (*axes[: 2 + count], axes[-1], *axes[2 + count : -1])
-            filters = permute(_grouped(weight, 0, groups), axes=(0, *range(2, 3 + count), 1))
+        y = _multiply_patches(x, weight, stencils, groups)
         # The bias is added in the product's kernel, so that a half-precision sum is rounded once.
-        y = _contract_patches(x, stencils, groups, axes, filters)
         y = reshape(_groups_last(y + reshape(cast(bias, y.dtype), (groups, 1, y.shape[-1]))), shape)
     return _channels_first(y)
 
@@ -89,10 +87,42 @@ def _correlate(x: Tensor, y: Tensor, *, stencils: Stencils, groups: int) -> Tens
     if groups > 1 and x.shape[1] == groups:
         spaced = reshape(pixels, (*pixels.shape[:-1], *(1,) * count, pixels.shape[-1]))
         weight = cast(_summed_products(_patches(x, stencils, groups), spaced, tuple(places)), x.dtype)
+    elif _suits_winograd(x, y.shape[1], stencils, groups):
+        weight = _groups_last(_by_winograd(x, pixels, stencils, groups, is_gradient=True))
     else:
         weight = _groups_last(_contract_patches(x, stencils, groups, (0, *within, *places), pixels))
     weight = reshape(weight, (*[stencil.taps for stencil in stencils], x.shape[1] // groups, y.shape[1]))
     return permute(weight, axes=inverse(weight_order(weight.ndim)))
+
+
+def _multiply_patches(x: Tensor, weight: Tensor, stencils: Stencils, groups: int) -> Tensor:
+    """(groups, batch · windows, features / groups)."""
+    if _suits_winograd(x, len(weight), stencils, groups):
+        return _by_winograd(x, _filters(arranged(weight, weight_order(4)), groups), stencils, groups, is_gradient=False)
+    count = len(stencils)
+    axes, filters = tuple(range(3 + 2 * count)), _filters(weight, groups)
+    if _has_padded_kernel(x) and order_of(x) == order_of(weight) == tuple(range(x.ndim)):
+        # Both lie channels first, so the depth runs that way, and neither is copied.
+        axes = (*axes[: 2 + count], axes[-1], *axes[2 + count : -1])
+        filters = permute(_grouped(weight, 0, groups), axes=(0, *range(2, 3 + count), 1))
+    return _contract_patches(x, stencils, groups, axes, filters)
+
+
+def _suits_winograd(x: Tensor, features: int, stencils: Stencils, groups: int) -> bool:
+    """Its transforms are repaid only by enough channels and features, and its 2×2 results by enough windows."""
+    is_3x3 = len(stencils) == 2 and all(each[2:5] == (3, 1, 1) and each.windows > 2 for each in stencils)
+    is_wide = min(x.shape[1], features) >= groups * WinogradSpec.FEWEST
+    has_kernel = WinogradSpec in x.device.info.optional_families and x.dtype.arithmetic is float32
+    return has_kernel and is_3x3 and is_wide and x.size > 0
+
+
+_winograd = Primitive(nodes.winograd).batched_as_it_is()
+
+
+def _by_winograd(x: Tensor, b: Tensor, stencils: Stencils, groups: int, *, is_gradient: bool) -> Tensor:
+    images = permute(_grouped(_channels_last(x), 1, groups), axes=(1, 0, 3, 4, 2))
+    windows, padding = zip(*[(each.windows, each.before) for each in stencils], strict=True)
+    return _winograd(images, b, windows=windows, padding=padding, is_gradient=is_gradient)
 
 
 def _has_padded_kernel(x: Tensor) -> bool:

@@ -81,7 +81,13 @@ def _tap_numbers(shape: Shape, axes: tuple[int, ...], device: Device) -> Tensor:
 
 def _has_kernel(family: type[PoolSpec], x: Tensor, stencils: Stencils) -> bool:
     fits = x.size > 0 and len(stencils) <= 2 and prod(stencil.taps for stencil in stencils) <= PoolSpec.MOST_TAPS
-    return family in x.device.info.optional_families and fits
+    return family in x.device.info.optional_families and fits and not _are_small_tiles(stencils)
+
+
+def _are_small_tiles(stencils: Stencils) -> bool:
+    """Such windows are a reshape of the image, so pooling them is a map, which unlike a kernel fuses."""
+    is_tiled = [(each.stride, each.dilation, each.before, each.span) == (each.taps, 1, 0, each.length) for each in stencils]
+    return all(is_tiled) and _are_few(stencils)
 
 
 @Primitive
@@ -134,13 +140,22 @@ def _in_two_passes(
 
 
 @Op
-def _max_pool(x: Tensor, *, stencils: Stencils) -> Tensor:
+def _maxima(x: Tensor, *, stencils: Stencils) -> Tensor:
+    if _has_kernel(MaxPoolSpec, x, stencils):
+        return _kernel(x, family=MaxPoolSpec, stencils=stencils)
     windows, (_, axes) = _padded_low(x, stencils), _windowed(x.shape, stencils)
     return reduce(maximum, _taps(windows, axes)) if _are_few(stencils) else largest(windows, axes=axes)
 
 
 @Op
-def _winners(x: Tensor, out: Tensor, *, stencils: Stencils) -> Tensor:
+def _maxima_and_winners(x: Tensor, *, stencils: Stencils) -> list[Tensor]:
+    if _has_kernel(MaxPoolSpec, x, stencils):
+        return _kernel.several(x, family=MaxPoolSpec, stencils=stencils, with_winners=True)
+    maxima = _maxima(x, stencils=stencils)
+    return [maxima, _winners(x, maxima, stencils)]
+
+
+def _winners(x: Tensor, out: Tensor, stencils: Stencils) -> Tensor:
     """The number of the first tap in each window that holds its maximum."""
     windows, (shape, axes) = _padded_low(x, stencils), _windowed(x.shape, stencils)
     count = prod(stencil.taps for stencil in stencils)
@@ -163,27 +178,17 @@ def _max_pool_gradient(grad: Tensor, winners: Tensor, *, stencils: Stencils) -> 
     return unslide(where(has_won, spread(grad, shape, axes), 0), stencils)
 
 
-_max_pool.derivatives(
-    x=lambda grad, x, out, stencils: _max_pool_gradient(
-        grad, _winners(x.detach(), out.detach(), stencils=stencils), stencils=stencils
-    )
-)
-
-
 def max_pool(x: Tensor, *, stencils: Stencils) -> Tensor:
     if len(stencils) == 3:
         return _in_two_passes(x, stencils, max_pool, max_pool)
-    if not _has_kernel(MaxPoolSpec, x, stencils):
-        return _max_pool(x, stencils=stencils)
     if not needs_gradient([x._live()]):
-        return _kernel(x, family=MaxPoolSpec, stencils=stencils)
-    maxima, winners = _kernel.several(x, family=MaxPoolSpec, stencils=stencils, with_winners=True)
-    return _attach_gradient(x, maxima, winners, stencils=stencils)
+        return _maxima(x, stencils=stencils)
+    return _attach_gradient(x, *_maxima_and_winners.several(x, stencils=stencils), stencils=stencils)
 
 
 @Op
 def _attach_gradient(x: Tensor, maxima: Tensor, winners: Tensor, *, stencils: Stencils) -> Tensor:
-    """Returns `maxima`, which a kernel computed, with the derivative of `max_pool(x)`. Only `winners` is saved."""
+    """Returns `maxima`, with the derivative of `max_pool(x)`. Only `winners` is saved."""
     return maxima
 
 

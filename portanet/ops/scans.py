@@ -76,8 +76,8 @@ def _sum_from_the_end(grad: Tensor, like: Like, axis: int, include_initial: bool
 _running_sum.derivatives(x=_sum_from_the_end)
 
 
-def running_sum(x: Tensor, *, axis: int) -> Tensor:
-    return _running_sum(x, axis=axis, dtype=x.dtype, include_initial=False)
+def running_sum(x: Tensor, *, axis: int, dtype: DType | None = None, include_initial: bool = False) -> Tensor:
+    return _running_sum(x, axis=axis, dtype=dtype or x.dtype, include_initial=include_initial)
 
 
 def running_maximum(x: Tensor, *, axis: int) -> Tensor:

@@ -10,12 +10,11 @@ from portanet.errors import ArgumentError, ShapeError
 from portanet.ops.arithmetic import minimum
 from portanet.ops.gathering import as_indices, gather, put_at, take_checked, with_length
 from portanet.ops.joining import join
-from portanet.ops.logic import where
 from portanet.ops.operands import as_axis, as_integer, as_tensor, unify
 from portanet.ops.operation import operation
 from portanet.ops.primitives import broadcast, cast, copy, part, positions, reshape, zero
 from portanet.ops.scans import running_sum
-from portanet.ops.sorting import count_before, sorting_order
+from portanet.ops.sorting import count_before, first_in_order, sorting_order
 from portanet.ops.views import expand_dims, fitted
 
 
@@ -45,6 +44,18 @@ def _expand(running_counts: Tensor) -> Tensor:
     return count_before(running_counts, positions(length, running_counts.device), with_equals=True)
 
 
+def _positions_of(mask: Tensor) -> tuple[Tensor, Tensor]:
+    """Stream compaction: where a vector is true. Also, how often it is true before each position and the end."""
+    ranks = running_sum(mask, axis=0, dtype=int64, include_initial=True)
+    count = int(ranks[-1])
+    return part(_last_of_each_rank(part(ranks, 0, slice(-1)), count=count + 1), 0, slice(count)), ranks
+
+
+@Op
+def _last_of_each_rank(ranks: Tensor, *, count: int) -> Tensor:
+    return put_at(zero(ranks, (count,)), ranks, positions(ranks.size, ranks.device), axis=0)
+
+
 @operation()
 def nonzero(x: Tensor, /) -> tuple[Tensor, ...]:
     """For each axis, the `int64` positions along it of the elements that are not zero, in row-major order."""
@@ -55,7 +66,7 @@ def nonzero_for(name: str, x: Tensor) -> tuple[Tensor, ...]:
     needs_values(name, x, _FIXED_SHAPE)
     if not x.ndim:
         raise ShapeError(f"{name}: a 0-d tensor has no positions; reshape it to (1,)")
-    flat = _expand(running_sum(reshape(cast(cast(x, bool_), int64), (x.size,)), axis=0))
+    flat, _ = _positions_of(reshape(cast(x, bool_), (x.size,)))
     coordinates = []
     for length in x.shape[:0:-1]:
         flat, coordinate = flat // max(length, 1), flat % max(length, 1)
@@ -90,9 +101,9 @@ class _EqualRuns:
         x = as_tensor(name, x)
         needs_values(name, x, _FIXED_SHAPE)
         flat = reshape(x, (x.size,))
-        self._shape, self._order = x.shape, sorting_order(flat, axis=0, descending=False)
-        self._runs_so_far = _count_runs(flat.detach(), self._order)
-        self._starts = _expand(self._runs_so_far)
+        ordered, self._order = first_in_order(flat.detach(), axis=0, count=x.size, descending=False)
+        self._starts, ranks = _positions_of(_starts_a_run(ordered))
+        self._shape, self._runs_so_far = x.shape, part(ranks, 0, slice(1, None))
         self.indices = gather(self._order, self._starts, axis=0)
         self.values = gather(flat, self.indices, axis=0)
 
@@ -105,10 +116,9 @@ class _EqualRuns:
 
 
 @Op
-def _count_runs(x: Tensor, order: Tensor) -> Tensor:
-    ordered, places = gather(x, order, axis=0), positions(x.size, x.device)
-    previous = gather(ordered, where(places == 0, 0, places - 1), axis=0)
-    return running_sum(cast((places == 0) | (ordered != previous), int64), axis=0)
+def _starts_a_run(ordered: Tensor) -> Tensor:
+    first = literal(True, bool_, ordered.device, (min(ordered.size, 1),))
+    return join([first, part(ordered, 0, slice(1, None)) != part(ordered, 0, slice(-1))], 0)
 
 
 @operation()

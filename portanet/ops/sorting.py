@@ -49,7 +49,7 @@ def sorting_order(x: Tensor, *, axis: int, descending: bool) -> Tensor:
     return _bitonic_argsort(x, axis=axis, descending=descending)
 
 
-def _first(x: Tensor, *, axis: int, count: int, descending: bool) -> TopK:
+def first_in_order(x: Tensor, *, axis: int, count: int, descending: bool) -> TopK:
     """The first `count` of `x` in order."""
     if _has_kernel(x) and count:
         indices, values = _kernel.several(x, axis=axis, count=count, descending=descending, with_values=True)
@@ -106,7 +106,7 @@ def sort(x: Tensor, /, *, axis: int = -1, descending: bool = False, stable: bool
     """`x` in order along `axis`."""
     x = as_tensor("sort", x)
     axis = as_axis("sort", axis, x.ndim)
-    return _first(x, axis=axis, count=x.shape[axis], descending=bool(descending)).values
+    return first_in_order(x, axis=axis, count=x.shape[axis], descending=bool(descending)).values
 
 
 @operation()
@@ -116,7 +116,7 @@ def topk(x: Tensor, k: int, /, axis: int = -1, largest: bool = True, sorted: boo
     axis = as_axis("topk", axis, x.ndim)
     if not 0 <= k <= x.shape[axis]:
         raise ShapeError(f"topk: cannot take {k} of the {x.shape[axis]} elements along axis {axis}")
-    return _first(x, axis=axis, count=k, descending=bool(largest))
+    return first_in_order(x, axis=axis, count=k, descending=bool(largest))
 
 
 @Op

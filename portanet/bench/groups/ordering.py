@@ -36,7 +36,7 @@ def _row(
     tolerance: float = 0,
     bound: float = 0.7,
 ) -> Row:
-    problem = Problem(partial(operands, shape), partial(op, np), tolerance)
+    problem = Problem(partial(operands, shape), partial(_by_numpy, op), tolerance)
     cases = [problem.case(framework, partial(_kernel, op)) for framework in ("portanet", "torch")]
     title += " " + "×".join(f"{length:,}" for length in shape)
     return Row(name, title, cases, [Target("portanet", "speed", bound, ["torch"])])
@@ -44,6 +44,10 @@ def _row(
 
 def _kernel(op: Callable[[Any, Any], Any], framework: Framework, x: Any) -> Callable[[], Any]:
     return partial(op, framework.module, x)
+
+
+def _by_numpy(op: Callable[[Any, Any], Any], x: Array) -> Any:
+    return op(np, x)
 
 
 def _repeating(shape: Shape) -> list[Array]:

@@ -40,7 +40,8 @@ def _against_rivals(network: Network) -> Row:
 
 
 def _cases(network: Network, *rivals: str) -> list[BenchCase]:
-    task, check = partial(training_loop, network), same_losses(network)
+    # By its fourth loss, the ResNet in PyTorch's two layouts already differs by over 0.1%.
+    task, check = partial(training_loop, network), same_losses(network, 5e-3 if network.name == "resnet" else 1e-3)
     cases = [BenchCase(name, name, task, check) for name in ("portanet", *rivals)]
     if network.name in ("cnn", "resnet"):  # which layout is faster depends on the device
         cases.insert(2, BenchCase("torch, channels last", "torch", partial(task, channels_last=True), check))

@@ -15,7 +15,7 @@ from typing import NamedTuple, TypeAlias
 from portanet.dtypes import DType, float32, integer_type
 from portanet.engines.codegen import KernelWriter, Point, block, unravel
 from portanet.engines.optional_specs import ContractionSpec, PaddedContractionSpec, QuantizedMatmulSpec
-from portanet.engines.scalar import Load, Operand, Store
+from portanet.engines.scalar import Load, Operand, ScalarProgram, Store
 from portanet.engines.specs import MatmulSpec
 from portanet.layout import Shape, Strides, reach
 
@@ -55,28 +55,49 @@ class Nest(NamedTuple):
         return f"({' + '.join(reversed(terms))})"
 
 
-class Product:
+class Results:
+    """Describes to a template how to finish a product's sums. With `parts` (split-K), the epilogue has one more axis."""
+
+    def __init__(self, epilogue: ScalarProgram, dtype: DType, writer: KernelWriter, parts: int) -> None:
+        self.program, self.writer, self.parts, self._dtype = epilogue, writer, parts, dtype
+        *batch, self.rows, self.columns = epilogue.shape
+        self.batch = tuple(batch)
+        # Integers are summed unsigned, where overflow is defined to wrap.
+        self.sum_dtype: DType = dtype if dtype.is_float else integer_type(max(dtype.itemsize, 4), signed=False)
+        self.unravel_batch, self.batch_coordinates = unravel(writer, "batch", self.batch, "batch")
+
+    def epilogue(self, total: str, column: str = "column", lanes: int = 1) -> list[str]:
+        """The statements that finish the result at `(row, column)`."""
+        total = self.writer.dialect(lanes).convert(total, self.sum_dtype, self._dtype)
+        return self.writer.run(self.program, self._result(column, lanes), accumulator=total)[0]
+
+    def epilogue_addresses(self, column: str) -> list[str]:
+        """The addresses at `(row, column)` of the arrays that the epilogue runs through. Write the epilogue first."""
+        operands = [step.operand for step in self.program.instructions if isinstance(step, Load | Store)]
+        streamed = [
+            each for each in operands if each.strides[len(self.batch)] and each.strides[len(self.batch) + 1] == 1
+        ]
+        return [self.writer.address(each, self._result(column, 1)) for each in streamed]
+
+    def _result(self, column: str, lanes: int) -> Point:
+        part = ["part"] if self.parts > 1 else []
+        return Point([*self.batch_coordinates, "row", column, *part], lanes, len(self.batch) + 1)
+
+
+class Product(Results):
     """Describes a matrix product or a contraction to a template, which knows its operands only as expressions in
     `row`, `k` and `column`.
 
     Finding an element in a nest of several axes takes divisions. A template may have them done ahead, by `tabulate`.
-    With a `span` (split-K), each part of the depth is that long, and the epilogue has one more axis: the part.
+    With a `span` (split-K), each part of the depth is that long.
     """
 
     def __init__(self, spec: ProductSpec, writer: KernelWriter, span: int | None = None) -> None:
-        self.spec, self.writer = spec, writer
-        *batch, self.rows, self.columns = spec.epilogue.shape
-        self.batch = tuple(batch)
         rows, depth, columns = nests_of(spec)
-        self.depth = prod(depth)
+        self.spec, self.depth = spec, prod(depth)
         self.span = span or self.depth
-        self.parts = -(-self.depth // self.span)
-        # Integers are summed unsigned, where overflow is defined to wrap.
-        self.sum_dtype: DType = (
-            spec.dtype if spec.dtype.is_float else integer_type(max(spec.dtype.itemsize, 4), signed=False)
-        )
-        self._unravel_batch, self.batch_coordinates = unravel(writer, "batch", self.batch, "batch")
-        a, b = spec.a.strides[len(batch) :], spec.b.strides[len(batch) :]
+        super().__init__(spec.epilogue, spec.dtype, writer, -(-self.depth // self.span))
+        a, b = spec.a.strides[len(self.batch) :], spec.b.strides[len(self.batch) :]
         self.a_nests = Nest("a_rows", rows, a[: len(rows)]), Nest("a_depth", depth, a[len(rows) :])
         self.b_nests = Nest("b_depth", depth, b[: len(depth)]), Nest("b_columns", columns, b[len(depth) :])
         self._nests = {"row": self.a_nests[:1], "k": (self.a_nests[1], self.b_nests[0]), "column": self.b_nests[1:]}
@@ -136,22 +157,9 @@ class Product:
     def multiply_add(self, a: str, b: str, total: str) -> str:
         return f"fma({a}, {b}, {total})" if self.sum_dtype.is_float else f"{a} * {b} + {total}"
 
-    def epilogue(self, total: str, column: str = "column", lanes: int = 1) -> list[str]:
-        """The statements that finish the result at `(row, column)`."""
-        total = self.writer.dialect(lanes).convert(total, self.sum_dtype, self.spec.dtype)
-        return self.writer.run(self.spec.epilogue, self._result(column, lanes), accumulator=total)[0]
-
-    def epilogue_addresses(self, column: str) -> list[str]:
-        """The addresses at `(row, column)` of the arrays that the epilogue runs through. Write the epilogue first."""
-        operands = [step.operand for step in self.spec.epilogue.instructions if isinstance(step, Load | Store)]
-        streamed = [
-            each for each in operands if each.strides[len(self.batch)] and each.strides[len(self.batch) + 1] == 1
-        ]
-        return [self.writer.address(each, self._result(column, 1)) for each in streamed]
-
     def template_parts(self) -> dict[str, object]:
         return {
-            "unravel_batch": self._unravel_batch,
+            "unravel_batch": self.unravel_batch,
             "rows": self.writer.size("row_count", self.rows),
             "columns": self.writer.size("column_count", self.columns),
             "depth": self.writer.size("depth_count", self.depth),
@@ -164,10 +172,6 @@ class Product:
         b = self.spec.b
         row, place, pitch = ("column", "k", b.strides[-1]) if self.b_is_k_major else ("k", "column", b.strides[-2])
         return self.writer.address(Operand(b.slot, b.dtype, (pitch, 0)), Point([f"({row})", "0"])), f"({place})"
-
-    def _result(self, column: str, lanes: int) -> Point:
-        part = ["part"] if self.parts > 1 else []
-        return Point([*self.batch_coordinates, "row", column, *part], lanes, len(self.batch) + 1)
 
     def _load(self, operand: Operand, nests: tuple[Nest, Nest], indices: list[str], lanes: int) -> str:
         axis, dialect = _fast_axis(*nests), self.writer.dialect(lanes)

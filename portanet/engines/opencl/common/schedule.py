@@ -1,13 +1,15 @@
 """How work is spread over a device. This is what the CPU and the GPU schedule share."""
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import prod
 
 from portanet.engines import codegen
+from portanet.engines.axis_specs import ScanSpec, SortSpec
 from portanet.engines.codegen import WORKSPACE, KernelWriter, Point, Rows, can_vectorize
 from portanet.engines.codegen.schedule import as_reduction
+from portanet.engines.opencl.common import pooling
 from portanet.engines.opencl.common.matmul import Product, ProductSpec
 from portanet.engines.opencl.common.source import KernelSource
 from portanet.engines.opencl.common.triangular import cholesky, substitute
@@ -21,6 +23,7 @@ from portanet.engines.optional_specs import (
     QuantizedMatmulSpec,
     RowSpec,
     TriangularSolveSpec,
+    WinogradSpec,
 )
 from portanet.engines.scalar import Accumulator, Operand, ScalarProgram, Store
 from portanet.engines.specs import KernelSpec, MatmulSpec, ReduceSpec
@@ -43,7 +46,8 @@ class OpenCLSchedule(codegen.Schedule[KernelSource]):
     def families(self) -> frozenset[type[KernelSpec]]:
         """The optional kernel families that it writes."""
         attention = AttentionSpec, AttentionGradientSpec, AttentionDropoutSpec
-        return frozenset({RowSpec, ContractionSpec, QuantizedMatmulSpec, *attention, CholeskySpec, TriangularSolveSpec})
+        products, triangles = (ContractionSpec, QuantizedMatmulSpec), (CholeskySpec, TriangularSolveSpec)
+        return frozenset({RowSpec, SortSpec, ScanSpec, *products, *attention, *triangles, *pooling.FAMILIES})
 
     def kernels(self, spec: KernelSpec) -> tuple[list[KernelSource], int]:
         match spec:
@@ -81,6 +85,14 @@ class OpenCLSchedule(codegen.Schedule[KernelSource]):
         return self._product_passes(spec, self.depth_of_a_part(whole) if spec.dtype.is_float else whole.depth)
 
     def _product_passes(self, spec: ProductSpec, span: int) -> tuple[list[KernelSource], int]:
+        def multiply(epilogue: ScalarProgram) -> KernelSource:
+            return self.matmul(Product(replace(spec, epilogue=epilogue), self.writer(spec), span))
+
+        return self.split_k(spec, Product(spec, self.writer(spec), span).parts, multiply)
+
+    def split_k(
+        self, spec: ProductSpec | WinogradSpec, parts: int, multiply: Callable[[ScalarProgram], KernelSource]
+    ) -> tuple[list[KernelSource], int]:
         """Split-K: a product with few results is cut along its depth, and a second kernel adds up the parts.
 
             [ A0 | A1 | A2 ] @ [ B0 ]   ->   workspace: A0 B0, A1 B1, A2 B2   ->   their sum, and the epilogue
@@ -89,14 +101,12 @@ class OpenCLSchedule(codegen.Schedule[KernelSource]):
 
         Source: github.com/NVIDIA/cutlass, media/docs/efficient_gemm.md
         """
-        whole = Product(spec, self.writer(spec))
-        shape, parts = spec.epilogue.shape, -(-whole.depth // span)
+        shape = spec.epilogue.shape
         if parts == 1:
-            return [self.matmul(whole)], 0
+            return [multiply(spec.epilogue)], 0
         layout = contiguous((parts, *shape))
         partials = Operand(WORKSPACE, spec.dtype, (*layout.strides[1:], layout.strides[0]))
-        store_partial = ScalarProgram(shape, (Accumulator(spec.dtype), Store(partials, 0)))
-        first = self.matmul(Product(replace(spec, epilogue=store_partial), self.writer(spec), span))
+        first = multiply(ScalarProgram(shape, (Accumulator(spec.dtype), Store(partials, 0))))
 
         def add_up(writer: KernelWriter, point: Point) -> list[str]:
             dialect = writer.dialect(point.lanes)

@@ -6,7 +6,7 @@ from math import prod
 from typing import NamedTuple
 
 from portanet.engines.codegen import can_vectorize, fill, walk
-from portanet.engines.opencl.common.matmul import Product
+from portanet.engines.opencl.common.matmul import Product, Results
 from portanet.engines.opencl.common.source import constants, template
 from portanet.layout import round_up
 
@@ -226,12 +226,12 @@ class Blocking:
         return prod(product.batch) * -(-product.rows // block.rows) * -(-product.columns // block.columns)
 
 
-def epilogue_of_a_row(product: Product, lanes: int) -> list[str]:
+def epilogue_of_a_row(product: Results, lanes: int) -> list[str]:
     """The loop that finishes `width` results of `row` from column `left` on, whose sums are at `finished`."""
 
     def finish_columns(coordinates: list[str], width: int) -> list[str]:
         place = f"finished + ({coordinates[0]} - left)"
         return product.epilogue(f"vload{width}(0, {place})" if width > 1 else f"*({place})", coordinates[0], width)
 
-    lanes = lanes if can_vectorize(product.spec.epilogue) else 1
+    lanes = lanes if can_vectorize(product.program) else 1
     return walk(product.writer, (product.columns,), ("left", "left + width"), "column", lanes, finish_columns)

@@ -3,13 +3,15 @@
 from dataclasses import dataclass
 from math import isqrt, prod
 
+from portanet.engines.axis_specs import PoolSpec, ScanSpec, SortSpec
 from portanet.engines.codegen import Body, KernelWriter, Pass, Point, Rows, walk
+from portanet.engines.opencl.common import pooling
 from portanet.engines.opencl.common.attention import AnyAttentionSpec, with_lengths
 from portanet.engines.opencl.common.dialect import OpenCLDialect
 from portanet.engines.opencl.common.matmul import Product
 from portanet.engines.opencl.common.schedule import OpenCLSchedule
 from portanet.engines.opencl.common.source import KernelSource, finish_kernel
-from portanet.engines.opencl.cpu import decoding, matvec
+from portanet.engines.opencl.cpu import decoding, matvec, scan, sort, winograd
 from portanet.engines.opencl.cpu.attention import attention_kernels
 from portanet.engines.opencl.cpu.matmul import Blocking, CpuTiles
 from portanet.engines.opencl.cpu.rows import (
@@ -24,7 +26,7 @@ from portanet.engines.opencl.cpu.rows import (
     prefetches,
     terms_are_streams,
 )
-from portanet.engines.optional_specs import AttentionSpec, QuantizedMatmulSpec, RowSpec
+from portanet.engines.optional_specs import AttentionSpec, QuantizedMatmulSpec, RowSpec, WinogradSpec
 from portanet.engines.scalar import Apply, Load
 from portanet.engines.specs import KernelSpec, MapSpec
 from portanet.engines.tuning import Case
@@ -52,23 +54,36 @@ class CpuSchedule(OpenCLSchedule):
         return 4 * self.compute_units
 
     @property
-    def _lanes(self) -> int:
+    def lanes(self) -> int:
         return self.vector_bytes // 4
 
+    @property
+    def families(self) -> frozenset[type[KernelSpec]]:
+        return super().families | {WinogradSpec}
+
     def kernels(self, spec: KernelSpec) -> tuple[list[KernelSource], int]:
-        if isinstance(spec, AttentionSpec) and decoding.suits(self, spec.attention):
-            return decoding.kernels(self, spec)
-        if isinstance(spec, AnyAttentionSpec):
-            return attention_kernels(self, spec)
-        if isinstance(spec, QuantizedMatmulSpec) and spec.has_few_rows:
-            writer = self.writer(spec)
-            body, items = matvec.body(spec, writer, self.vector_bytes, self.work_items)
-            return [self.finish(spec, writer, body, (items, 1))], 0
+        match spec:
+            case AttentionSpec() if decoding.suits(self, spec.attention):
+                return decoding.kernels(self, spec)
+            case _ if isinstance(spec, AnyAttentionSpec):
+                return attention_kernels(self, spec)
+            case QuantizedMatmulSpec() if spec.has_few_rows:
+                writer = self.writer(spec)
+                body, items = matvec.body(spec, writer, self.vector_bytes, self.work_items)
+                return [self.finish(spec, writer, body, (items, 1))], 0
+            case WinogradSpec():
+                return winograd.kernels(self, spec)
+            case SortSpec():
+                return sort.kernels(self, spec)
+            case ScanSpec():
+                return [scan.kernel(self, spec)], 0
+            case PoolSpec():
+                return [pooling.kernel(self, spec, vectorize=True)], 0
         return super().kernels(spec)
 
     def spares(self, spec: KernelSpec) -> list[KernelSource]:
         if isinstance(spec, AnyAttentionSpec):  # a block is one vector of rows, or two
-            lengths = self._lanes, 2 * self._lanes
+            lengths = self.lanes, 2 * self.lanes
             return [each for length in lengths for each in self.kernels(with_lengths(spec, length))[0]]
         return super().spares(spec)
 
@@ -86,8 +101,7 @@ class CpuSchedule(OpenCLSchedule):
             point = Point(coordinates, width)
             return prefetches(writer, reads, point, _PREFETCH_DISTANCE) + body(writer, point)
 
-        share = max(_ELEMENTS_WORTH_A_THREAD // cost, -(-size // self.work_items))
-        share = round_up(share, lanes)
+        share = round_up(self.share_of(size, cost), lanes)
         length = writer.size("share", share)
         lines = [
             f"const index_t begin = get_global_id(0) * {length};",
@@ -96,17 +110,21 @@ class CpuSchedule(OpenCLSchedule):
         ]
         return self.finish(spec, writer, lines, (-(-size // share), 1))
 
+    def share_of(self, count: int, cost: int) -> int:
+        """How many of `count` jobs, each on about `cost` elements, a work-item takes."""
+        return max(_ELEMENTS_WORTH_A_THREAD // cost, -(-count // self.work_items))
+
     def _lanes_for(self, spec: KernelSpec, shape: Shape) -> int:
         """A long dependency chain, as in `exp`, is bound by latency, which two vectors at once help to hide."""
         steps = spec.program.instructions if isinstance(spec, MapSpec) else ()
         waits = any(isinstance(step, Apply) and step.primitive in _LONG_CHAINS for step in steps)
         is_long = len(shape) == 1 if spec.sizes_vary else shape[-1] >= _SHORTEST_ROW_OF_PAIRS
-        return min(2 * self._lanes, _WIDEST_VECTOR) if waits and is_long else self._lanes
+        return min(2 * self.lanes, _WIDEST_VECTOR) if waits and is_long else self.lanes
 
     def part_length(self, rows: Rows) -> int:
         """A row is split into parts only if rows are too few for the cores, or so long that a sum would lose digits."""
-        chunk = chunk_length(rows, self._lanes)
-        fewest_rows = 2 if lanes_share_a_row(rows, self._lanes) else 4 * self._lanes
+        chunk = chunk_length(rows, self.lanes)
+        fewest_rows = 2 if lanes_share_a_row(rows, self.lanes) else 4 * self.lanes
         parts = self.work_items if rows.count < fewest_rows * self.compute_units else 1
         span = max(-(-rows.length // parts), _ELEMENTS_WORTH_A_PASS // rows.count, chunk)
         return round_up(min(span, chunk * max(LONGEST_RUNNING_SUM, isqrt(rows.length // chunk))), chunk)
@@ -118,7 +136,7 @@ class CpuSchedule(OpenCLSchedule):
         writer, distance, interleaved, unrolled = self.writer(rows.spec), 0, 1, 1
         sizes_vary = rows.spec.sizes_vary  # then the loops are those for large sizes, which take most of the time
         is_large = sizes_vary or rows.count * rows.length > self.most_cached // _CACHE_PER_CORE
-        if lanes_share_a_row(rows, self._lanes):
+        if lanes_share_a_row(rows, self.lanes):
             block_rows = _ELEMENTS_IN_L1 // min(span, rows.length)
             is_worth_keeping = rows.reduced[-1] == rows.length and (sizes_vary or rows.length >= _SHORTEST_KEPT_ROW)
             if rows.length <= min(span, LONGEST_KEPT_ROW) and is_worth_keeping:
@@ -136,13 +154,13 @@ class CpuSchedule(OpenCLSchedule):
                 distance = max(distance, _PREFETCH_DISTANCE)
         else:  # the wider a block, the longer the runs of memory that it reads
             widest = -(-rows.count * work.parts // self.compute_units)
-            share = round_up(max(share, min(widest, MOST_ROWS_IN_A_BLOCK)), self._lanes)
-            rows_in_l2 = round_up(max(_ELEMENTS_IN_L2 // cost, 4 * self._lanes), self._lanes)
+            share = round_up(max(share, min(widest, MOST_ROWS_IN_A_BLOCK)), self.lanes)
+            rows_in_l2 = round_up(max(_ELEMENTS_IN_L2 // cost, 4 * self.lanes), self.lanes)
             block_rows = rows_in_l2 if rows.sweep_count > 1 else share
             if is_large and len(work.sweeps) == 1 and (sizes_vary or terms_are_streams(rows)):
                 unrolled = STREAMS
         block_rows = min(max(block_rows, 1), MOST_ROWS_IN_A_BLOCK)
-        loops = RowLoops(rows, writer, self._lanes, distance, interleaved, unrolled)
+        loops = RowLoops(rows, writer, self.lanes, distance, interleaved, unrolled)
         body = loops.body(work, span=span, share=share, block_rows=block_rows)
         return self.finish(rows.spec, writer, body, (-(-rows.count // share), work.parts))
 

@@ -4,8 +4,8 @@ from math import prod
 
 from portanet.engines import optional_specs as optional
 from portanet.engines.axis_specs import PoolSpec, ScanSpec, SortSpec
+from portanet.engines.opencl.common.lines import with_length
 from portanet.engines.opencl.common.matmul import nests_of
-from portanet.engines.opencl.gpu.lines import with_length
 from portanet.engines.scalar import ScalarProgram
 from portanet.engines.specs import GatherSpec, KernelSpec, MapSpec, MatmulSpec, ReduceSpec, ScatterSpec
 from portanet.layout import Shape, Strides, reach

@@ -3,9 +3,10 @@
 from math import prod
 
 from portanet.engines.codegen import KernelWriter, Point, fill
+from portanet.engines.opencl.common.entries import word_for
+from portanet.engines.opencl.common.lines import Lines, declare, with_length, workspace
 from portanet.engines.opencl.common.source import KernelSource, constants, template
-from portanet.engines.opencl.gpu.lines import Lines, declare, with_length, workspace
-from portanet.engines.opencl.gpu.sort import MergeSort, word_for
+from portanet.engines.opencl.gpu.sort import MergeSort
 from portanet.engines.opencl.gpu.target import GpuTarget
 from portanet.engines.specs import ScatterSpec
 from portanet.layout import Shape, contiguous

@@ -5,7 +5,9 @@ from dataclasses import replace
 from portanet.dtypes import float16, float32
 from portanet.engines.axis_specs import PoolSpec, ScanSpec, SortSpec
 from portanet.engines.codegen import Body, Pass, Rows
+from portanet.engines.opencl.common import pooling
 from portanet.engines.opencl.common.attention import AnyAttentionSpec
+from portanet.engines.opencl.common.lines import with_length
 from portanet.engines.opencl.common.matmul import Product
 from portanet.engines.opencl.common.source import KernelSource
 from portanet.engines.opencl.gpu import (
@@ -14,14 +16,12 @@ from portanet.engines.opencl.gpu import (
     decoding,
     maps,
     matvec,
-    pooling,
     products,
     scan,
     scatter,
     sort,
 )
 from portanet.engines.opencl.gpu import rows as row_kernels
-from portanet.engines.opencl.gpu.lines import with_length
 from portanet.engines.opencl.gpu.products import ProductTiles
 from portanet.engines.opencl.gpu.target import GpuTarget
 from portanet.engines.opencl.gpu.tuned import default_tiles
@@ -36,7 +36,7 @@ _ENDLESS = 1 << 16
 class GpuSchedule(GpuTarget):
     @property
     def families(self) -> frozenset[type[KernelSpec]]:
-        return super().families | {BundleSpec, PaddedContractionSpec, SortSpec, ScanSpec, *pooling.FAMILIES}
+        return super().families | {BundleSpec, PaddedContractionSpec}
 
     def kernels(self, spec: KernelSpec) -> tuple[list[KernelSource], int]:
         match spec:
@@ -53,7 +53,7 @@ class GpuSchedule(GpuTarget):
             case ScanSpec():
                 return scan.kernels(self, spec)
             case PoolSpec():
-                return [pooling.kernel(self, spec)], 0
+                return [pooling.kernel(self, spec, vectorize=False)], 0
             case ScatterSpec(shape, axis) if shape[axis] > scatter.LONGEST_UNSORTED:
                 return scatter.kernels(self, spec)
         return super().kernels(spec)

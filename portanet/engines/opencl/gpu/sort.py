@@ -1,20 +1,18 @@
 """Sorting and top-k: a bitonic sort of tiles in local memory, and then merges.
 
-What is sorted is entries. An entry is two unsigned words: a key that is ordered as its element is, and the element's
-position. No two in a row are equal, so any way of sorting them is stable.
+No two entries in a row are equal, so any way of sorting them is stable.
 """
 
 from dataclasses import replace
 from math import isqrt
 from typing import NamedTuple
 
-import numpy as np
-
-from portanet.dtypes import DType, bool_, integer_type
+from portanet.dtypes import DType
 from portanet.engines.axis_specs import SortSpec
 from portanet.engines.codegen import KernelWriter, Point, fill, unravel
+from portanet.engines.opencl.common import entries
+from portanet.engines.opencl.common.lines import Lines, declare, workspace
 from portanet.engines.opencl.common.source import KernelSource, constants, template
-from portanet.engines.opencl.gpu.lines import Lines, declare, workspace
 from portanet.engines.opencl.gpu.target import GpuTarget
 from portanet.engines.specs import KernelSpec
 
@@ -24,15 +22,9 @@ _FEW_WAYS, _MOST_WAYS = 32, 128
 
 
 def kernels(gpu: GpuTarget, spec: SortSpec) -> tuple[list[KernelSource], int]:
-    lines = Lines.along(spec.axis, spec.shape, spec.source, *filter(None, (spec.indices, spec.values)))
-    word = word_for(max(lines.length, 256**spec.source.dtype.itemsize))
+    lines, word = entries.of(spec)
     sort = MergeSort(gpu, spec, lines, word, count=spec.count, descending=spec.descending)
     return sort.kernels, sort.entries * 2 * word.itemsize
-
-
-def word_for(values: int) -> DType:
-    """The word of entries whose keys and positions take so many values."""
-    return integer_type(4 if values <= 1 << 32 else 8, signed=False)
 
 
 class _Runs(NamedTuple):
@@ -99,7 +91,7 @@ class MergeSort:
             constants=constants(GROUP=self._group, TILE=self._tile, ROWS_ADJOIN=lines.rows_adjoin),
             unravel_row=locate,
             load=writer.load(lines.operands[0].as_bits(), Point([*row, "position"])),
-            key=_key(writer, lines.operands[0].dtype, self._word),
+            key=entries.key(writer, lines.operands[0].dtype, self._word),
         )
 
     def _merge(self, given: _Runs, made: _Runs) -> KernelSource:
@@ -129,30 +121,12 @@ class MergeSort:
         """Statements that write the entry `found`, which has this `rank` in this `run` of this `row`."""
         if not self._is_output(made):
             declare(writer, made_start=made.start, made_length=made.length)
-            entries = f"(__global entry *){workspace(writer, self._word)} + made_start"
-            return [f"({entries})[row * made_length + run * kept + rank] = found;"]
-        source, indices, *values = self._lines.operands
-        lines, row = unravel(writer, "row", self._lines.batch, "i")
-        place, origin = Point([*row, "rank"]), Point([*row, "(index_t)found.y"])
-        lines += writer.store(indices, place, "found.y")
-        for each in values:
-            lines += writer.store(each.as_bits(), place, writer.load(source.as_bits(), origin))
-        return lines
+            first = f"(__global entry *){workspace(writer, self._word)} + made_start"
+            return [f"({first})[row * made_length + run * kept + rank] = found;"]
+        locate, row = unravel(writer, "row", self._lines.batch, "i")
+        return locate + entries.put_results(writer, self._lines, row)
 
 
 def _ways_to_select(runs: int) -> int:
     """How many runs to merge at once: all if they are few, else about √runs, so that two passes suffice."""
     return runs if runs <= _FEW_WAYS else min(max(isqrt(runs - 1) + 1, _FEW_WAYS), _MOST_WAYS)
-
-
-def _key(writer: KernelWriter, dtype: DType, word: DType) -> str:
-    """The word that is ordered as the element with these `bits` is."""
-    if dtype is bool_:
-        return "bits != 0"
-    if dtype.kind == "uint":
-        return "bits"
-    sign = writer.dialect().literal(1 << (8 * dtype.itemsize - 1), word)
-    if dtype.is_integer:
-        return f"bits ^ {sign}"
-    infinity = writer.dialect().literal(int.from_bytes(np.array(np.inf, dtype.numpy).tobytes(), "little"), word)
-    return f"(bits & ~{sign}) > {infinity} ? ~(word)0 : bits < {sign} ? {sign} + bits : {sign} - (bits - {sign})"

@@ -17,6 +17,7 @@ from portanet.engines.optional_specs import (
     ContractionSpec,
     PaddedContractionSpec,
     QuantizedMatmulSpec,
+    WinogradSpec,
 )
 from portanet.engines.scalar import ScalarProgram
 from portanet.engines.specs import KernelSpec, MatmulSpec
@@ -72,6 +73,8 @@ def work_of(spec: KernelSpec) -> int:
             multiply_adds = points * depth
         case ContractionSpec(depth=axes) | PaddedContractionSpec(depth=axes):
             multiply_adds = points * prod(axes)
+        case WinogradSpec(images=(count, _, _, channels), windows=windows):
+            multiply_adds = 4 * count * prod(windows) * channels * prod(spec.epilogue.shape) // spec.epilogue.shape[-2]
         case (
             AttentionSpec(attention=given)
             | AttentionGradientSpec(attention=given)

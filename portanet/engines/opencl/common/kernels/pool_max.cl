@@ -3,17 +3,17 @@ typedef $number number;
 $sizes
 const index_t v = $row, u = $column;
 const int nobody = y_taps * x_taps;
-int winner = nobody;
+$integer winner = nobody;
 number result = $lowest;
 for (int i = 0; i < y_taps; i++) {
     for (int j = 0; j < x_taps; j++) {
         const index_t y = v * y_stride + i * y_dilation - y_padding, x = u * x_stride + j * x_dilation - x_padding;
         if (y >= 0 && y < height && x >= 0 && x < width) {
             const number tap = $tap;
-            if (winner == nobody || (!(tap <= result) && result == result)) {  // a NaN beats all but an earlier one
-                result = tap;
-                winner = i * x_taps + j;
-            }
+            // A NaN beats all but an earlier one.
+            const $integer wins = (winner == nobody) | (!(tap <= result) & (result == result));
+            result = wins ? tap : result;
+            winner = wins ? (int)(i * x_taps + j) : winner;
         }
     }
 }
