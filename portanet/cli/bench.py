@@ -59,7 +59,7 @@ def bench(
 ) -> int:
     """Measure a device beside the installed rivals.
 
-    Without names, it runs every group but `loader`, and `gpu` only on GPUs. The exit status is 1 if portanet fails or
+    Without names, it runs every group but `loader` and `sweep`, and `gpu` only on GPUs. The exit status is 1 if portanet fails or
     gives a wrong result.
     """
     shapes, effort = Shapes(**asked), Effort(seconds, rounds, timeout)
@@ -72,8 +72,8 @@ def bench(
     places = list(dict.fromkeys(map(_place, engines))) or [_place(None)]
     for place in places:
         say(f"Device: {place.name}, {title(place.info)}")
-    if not names:  # `loader` takes gigabytes of disk and memory
-        left_out = {"loader"} if all(place.is_gpu for place in places) else {"loader", "gpu"}
+    if not names:  # `loader` takes gigabytes of disk and memory, and `sweep` most of an hour
+        left_out = {"loader", "sweep"} | (set() if all(place.is_gpu for place in places) else {"gpu"})
         rows = [(group, row) for group, row in rows if group not in left_out]
 
     host = machine.describe_host()

@@ -86,7 +86,9 @@ def _has_kernel(family: type[PoolSpec], x: Tensor, stencils: Stencils) -> bool:
 
 def _are_small_tiles(stencils: Stencils) -> bool:
     """Such windows are a reshape of the image, so pooling them is a map, which unlike a kernel fuses."""
-    is_tiled = [(each.stride, each.dilation, each.before, each.span) == (each.taps, 1, 0, each.length) for each in stencils]
+    is_tiled = [
+        (each.stride, each.dilation, each.before, each.span) == (each.taps, 1, 0, each.length) for each in stencils
+    ]
     return all(is_tiled) and _are_few(stencils)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatchcase
 
+from portanet.bench import sweep
 from portanet.bench.groups import (
     elementwise,
     gemm,
@@ -43,6 +44,7 @@ GROUPS: dict[str, Callable[[Shapes], Iterable[Row]]] = {
     "memory": memory.rows,
     "loader": memory.loader_rows,
     "precision": steps.precision_rows,
+    "sweep": sweep.rows,
     "gpu": gpu.rows,
 }
 

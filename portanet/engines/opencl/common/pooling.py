@@ -27,7 +27,9 @@ def kernel(schedule: Schedule[KernelSource], spec: PoolSpec, *, vectorize: bool)
 
     def body(writer: KernelWriter, point: Point) -> list[str]:
         image, channel, row, column = (point.coordinates[order.index(axis)] for axis in range(4))
-        element, window = (Point([image, channel, *place], point.lanes, order[-1]) for place in (("y", "x"), ("v", "u")))
+        element, window = (
+            Point([image, channel, *place], point.lanes, order[-1]) for place in (("y", "x"), ("v", "u"))
+        )
         dialect, sizes = writer.dialect(point.lanes), {"height": spec.shape[2], "width": spec.shape[3]}
         for name, each in ("y", spec.down), ("x", spec.across):
             sizes |= {f"{name}_{field}": value for field, value in each._asdict().items()}
@@ -41,12 +43,16 @@ def kernel(schedule: Schedule[KernelSource], spec: PoolSpec, *, vectorize: bool)
                 parts = {
                     "lowest": dialect.literal(identity("maximum", dtype), dtype),
                     "integer": dialect.type(int32),
-                    "store_winner": writer.store(winners, window, dialect.convert("winner", int32, winners.dtype)) if winners else [],
+                    "store_winner": writer.store(winners, window, dialect.convert("winner", int32, winners.dtype))
+                    if winners
+                    else [],
                 }
             case AveragePoolSpec():
                 name, parts = "common/pool_average", {"divisor": _divisor(writer, spec)}
             case MaxPoolGradientSpec(winners=winners):
-                has_won = f"{dialect.convert(writer.load(winners, window), winners.dtype, int32)} == (int)(i * x_taps + j)"
+                has_won = (
+                    f"{dialect.convert(writer.load(winners, window), winners.dtype, int32)} == (int)(i * x_taps + j)"
+                )
                 name, parts = "common/pool_gradient", {"share": f"{has_won} ? {writer.load(spec.pooled, window)} : 0"}
             case AveragePoolGradientSpec():
                 share = f"{writer.load(spec.pooled, window)} / {_divisor(writer, spec)}"

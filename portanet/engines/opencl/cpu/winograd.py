@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 import os
 
 _PLANES = 16
-_MOST_ROWS, _COLUMNS, _MOST_DEPTH = eval(os.environ.get("WG","64,64,64"))  # of a block, whose planes take about 800 KB
+_MOST_ROWS, _COLUMNS, _MOST_DEPTH = eval(os.environ.get("WG", "64,64,64"))  # of a block, whose planes take about 800 KB
 _SLABS_WORTH_AN_ITEM = 16  # each work-item starts by bringing its planes into the cache
 
 
@@ -57,7 +57,9 @@ def kernels(cpu: CpuSchedule, spec: WinogradSpec) -> tuple[list[KernelSource], i
         at = results.batch_coordinates
         in_b = ["image", "y", "x", "feature"] if spec.is_gradient else ["y", "x", "channel", "feature"]
         sizes = dict(zip(("image_height", "image_width"), spec.images[1:3], strict=True))
-        sizes |= zip(("result_height", "result_width", "top_padding", "left_padding"), spec.windows + spec.padding, strict=True)
+        sizes |= zip(
+            ("result_height", "result_width", "top_padding", "left_padding"), spec.windows + spec.padding, strict=True
+        )
         sizes |= {"channels": channels, "features": features, "rows": rows, "depth": depth, "span": blocks.span}
         sizes |= {"block_rows": blocks.rows, "block_depth": blocks.depth, "parts": parts, "blocks": count}
         text = fill(
