@@ -87,6 +87,8 @@ ALL = (bool_, int8, int16, int32, int64, uint8, uint16, uint32, uint64, float16,
 _BY_NAME = {dtype.name: dtype for dtype in ALL}
 _PYTHON_TYPES: dict[type, DType] = {bool: bool_, int: int64, float: float32}
 
+_BY_NUMPY = {dtype.numpy: dtype for dtype in _BY_NAME.values()}
+
 DTypeLike: TypeAlias = DType | str | np.dtype[Any] | type
 
 
@@ -98,6 +100,8 @@ def as_dtype(like: DTypeLike) -> DType:
     """The dtype that a name, a NumPy dtype or a Python number type stands for."""
     if isinstance(like, DType):
         return like
+    if isinstance(like, np.dtype) and like in _BY_NUMPY:  # NumPy works out a dtype's name anew each time
+        return _BY_NUMPY[like]
     if isinstance(like, type):
         if like in _PYTHON_TYPES:
             return _PYTHON_TYPES[like]

@@ -85,10 +85,9 @@ class MersenneTwister:
         if n < 0:
             raise ArgumentError(f"randperm: n={n} is negative; give the number of items to shuffle")
         remaining = np.arange(n, 1, -1).astype(np.uint64)
-        order = list(range(n))
-        for i, step in enumerate((self._words(len(remaining)) % remaining).tolist()):
-            order[i], order[i + step] = order[i + step], order[i]
-        return np.array(order, np.int64)
+        partners = np.arange(n)
+        partners[:-1] += (self._words(len(remaining)) % remaining).astype(np.int64)
+        return _after_swaps(partners)
 
     def state(self) -> dict[str, Any]:
         """A snapshot for `restore`: `words` (uint32, `(624,)`), `position` (int) and `kept_sine` (float or None)."""
@@ -214,3 +213,23 @@ def _halves(x: Array) -> tuple[Array, Array]:
     spread = x * (2.0**27 + 1)
     high = spread - (spread - x)
     return high, x - high
+
+
+def _after_swaps(partners: NDArray[np.int64]) -> NDArray[np.int64]:
+    """0, 1, ... after each place i in turn is swapped with `partners[i]` ≥ i, with no loop over the swaps.
+
+    Swap i takes what the previous swap with the same partner left there, or else the partner's own number. What a swap
+    leaves is what the last swap with place i left there, and so on back, which pointer jumping follows.
+    """
+    count = len(partners)
+    packed = np.sort(partners.astype(np.uint64) << np.uint64(32) | np.arange(count, dtype=np.uint64))
+    partner, swap = (packed >> np.uint64(32)).astype(np.int64), packed.astype(np.uint32)
+    repeats = np.flatnonzero(partner[1:] == partner[:-1])
+    left = np.arange(count, dtype=np.uint32)
+    left[partner] = swap  # of several, NumPy keeps the last
+    while not np.array_equal(further := left[left], left):
+        left = further
+    partner[repeats + 1] = left[swap[repeats]]
+    order = np.empty(count, np.int64)
+    order[swap] = partner
+    return order

@@ -276,3 +276,22 @@ class TriangularSolveSpec(BlockSpec):
     a: Operand
     b: Operand
     out: Operand
+
+
+@dataclass(frozen=True, slots=True)
+class LuSpec(KernelSpec):
+    """LU factorisation with partial pivoting of `float32` or `float64` panels: `a[order]` is L @ U.
+
+    `a` and `out` have `shape`, which is (batch, rows, columns), with no more columns than rows or `WIDEST`. `out` holds
+    U, and below the diagonal the unit triangle L. A pivot is the first of the largest magnitude, or the first NaN, and
+    a zero one divides nothing. `order` (batch, rows) is `int64`, and `parity` (batch) is its sign, 1 or −1.
+    `out` and `order` are contiguous down the rows.
+    """
+
+    WIDEST: ClassVar[int] = 64
+
+    shape: Shape
+    a: Operand
+    out: Operand
+    order: Operand
+    parity: Operand

@@ -14,7 +14,7 @@ from portanet.errors import ArgumentError, ShapeError
 from portanet.ops.operands import as_axes, as_axis, as_integer, common_shape, require, unify
 from portanet.ops.operation import operation
 from portanet.ops.pointwise import NUMBERS
-from portanet.ops.primitives import broadcast, cast, permute, reshape, total
+from portanet.ops.primitives import broadcast, cast, order_of, permute, reshape, total
 from portanet.ops.reductions import sum as add_up
 from portanet.ops.views import diagonal, matrices, moveaxis
 
@@ -35,6 +35,8 @@ def tensordot(x1: Tensor, x2: Tensor, /, *, axes: int | tuple[Sequence[int], Seq
     summed = [a.shape[axis] for axis in ours]
     if summed != [b.shape[axis] for axis in theirs]:
         raise ShapeError(f"tensordot: the axes {ours} of {a.shape} and {theirs} of {b.shape} must have equal lengths")
+    pairs = sorted(zip(ours, theirs, strict=True), key=lambda pair: order_of(a).index(pair[0]))  # which may save a copy
+    ours, theirs = tuple([axis for axis, _ in pairs]), tuple([axis for _, axis in pairs])
     a, b = moveaxis(a, ours, range(-len(ours), 0)), moveaxis(b, theirs, range(len(theirs)))
     rows, columns = a.shape[: a.ndim - len(ours)], b.shape[len(ours) :]
     return reshape(reshape(a, (prod(rows), prod(summed))) @ reshape(b, (prod(summed), prod(columns))), rows + columns)

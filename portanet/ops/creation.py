@@ -80,6 +80,8 @@ def host_array(obj: Any, dtype: DType | None = None) -> NDArray[Any]:
         # NumPy also turns to floats for integers that no one dtype holds, and that must be an error.
         dtype = int64 if array.size and np.abs(array).max() >= 2**63 and _holds_only(int, obj) else float32
     dtype = dtype or as_dtype(array.dtype)
+    if array.dtype == dtype.numpy:
+        return array
     try:
         with np.errstate(all="ignore"):
             return np.asarray(obj if is_python else array, dtype.numpy)

@@ -1,21 +1,49 @@
-"""Solves, inverses and determinants, by LU factorisation with partial pivoting."""
+"""Solves, inverses and determinants, by recursive blocked LU factorisation with partial pivoting."""
 
+from functools import partial
 from typing import NamedTuple
 
-from portanet.core.dispatch import Op
+from portanet.compiler import nodes
+from portanet.compiler.nodes import Node
+from portanet.core.dispatch import Op, Primitive
 from portanet.core.tensor import Tensor
+from portanet.dtypes import int64
+from portanet.engines.optional_specs import LuSpec
+from portanet.layout import contiguous, dense
 from portanet.ops.faults import raise_if_faulted
 from portanet.ops.floats import sign
 from portanet.ops.gathering import gather
 from portanet.ops.grids import eye
+from portanet.ops.joining import join
 from portanet.ops.logic import where
 from portanet.ops.operands import unify
 from portanet.ops.operation import operation
 from portanet.ops.powers import log
-from portanet.ops.primitives import broadcast, cast, copy, positions_along, reshape, step_number, zero
+from portanet.ops.primitives import (
+    broadcast,
+    cast,
+    copy,
+    positions_along,
+    reshape,
+    step_number,
+    with_examples_merged,
+    zero,
+)
 from portanet.ops.reductions import argmax
 from portanet.ops.scans import prod
-from portanet.ops.triangular import COLUMNS, ROWS, check_pivots, slice_at, square_matrices, stacked, substitute, system
+from portanet.ops.triangular import (
+    COLUMNS,
+    ROWS,
+    BlockMatrix,
+    check_pivots,
+    halves,
+    minus,
+    slice_at,
+    square_matrices,
+    stacked,
+    substitute,
+    system,
+)
 from portanet.ops.views import diagonal
 
 
@@ -34,7 +62,45 @@ class _Factors(NamedTuple):
 
 @Op
 def _factor(a: Tensor) -> _Factors:
-    a = copy(stacked(a))
+    return _factor_columns(stacked(a))
+
+
+def _factor_columns(a: Tensor) -> _Factors:
+    """Factor the left half, solve for what lies beside it, and factor the Schur complement, as LAPACK's getrf2 does."""
+    if a.shape[COLUMNS] <= LuSpec.WIDEST:
+        return _factor_panel(a)
+    half = len(halves(range(a.shape[COLUMNS]))[0])
+    left = _factor_columns(a[..., :half])
+    right, top, below = _rows_at(a[..., half:], left.order), left.lu[:, :half], left.lu[:, half:]
+    beside = substitute(top, right[:, :half], upper=False, unit=True)
+    rest = _factor_columns(minus(right[:, half:], below @ beside))
+    lu, (first, second) = BlockMatrix(a), halves(range(a.shape[COLUMNS]))
+    lu.write(first, first, top)
+    lu.write(first, second, beside)
+    lu.write(range(half, a.shape[ROWS]), first, _rows_at(below, rest.order))
+    lu.write(range(half, a.shape[ROWS]), second, rest.lu)
+    order = join([left.order[:, :half], _rows_at(left.order[:, half:], rest.order)], ROWS)
+    return _Factors(lu.matrices, order, left.parity * rest.parity)
+
+
+def _rows_at(x: Tensor, order: Tensor) -> Tensor:
+    return gather(x, broadcast(order, x.shape), axis=ROWS)
+
+
+@Primitive
+def _panel_kernel(a: Node) -> list[Node]:
+    results = (a.dtype, dense(a.shape, (0, 2, 1))), (int64, contiguous(a.shape[:2])), (a.dtype, contiguous(a.shape[:1]))
+    return nodes.kernel(partial(LuSpec, a.shape), [a], results)
+
+
+_panel_kernel.batching(partial(with_examples_merged, _panel_kernel))
+
+
+def _factor_panel(a: Tensor) -> _Factors:
+    if LuSpec in a.device.info.optional_families and a.size:
+        lu, order, parity = _panel_kernel.several(a)
+        return _Factors(lu, order[..., None], parity)
+    a = copy(a)
     rows, columns = positions_along(a, ROWS), positions_along(a, COLUMNS)
     order = copy(broadcast(rows, (*a.shape[:2], 1)))
     parity = zero(a, (len(a), 1, 1)) + 1
@@ -42,7 +108,7 @@ def _factor(a: Tensor) -> _Factors:
         step = step_number(number, a.device)
         best = argmax(where(rows >= step, abs(slice_at(a, COLUMNS, step)), -1), axis=ROWS, keepdims=True)
         swapped = where(rows == step, best, where(rows == best, step, rows))
-        a, order = gather(a, broadcast(swapped, a.shape), axis=ROWS), gather(order, swapped, axis=ROWS)
+        a, order = _rows_at(a, swapped), _rows_at(order, swapped)
         parity = where(best == step, parity, -parity)
         column = slice_at(a, COLUMNS, step)
         pivot = slice_at(column, ROWS, step)
@@ -58,8 +124,7 @@ def _solve(a: Tensor, b: Tensor, *, name: str | None) -> Tensor:
     lu, order, _ = _factor.several(a)
     if name is not None:
         check_pivots(diagonal(lu) != 0, f"{name}: the matrix is singular, as its column {{}} depends on earlier ones")
-    sides = stacked(b)
-    halfway = substitute(lu, gather(sides, broadcast(order, sides.shape), axis=ROWS), upper=False, unit=True)
+    halfway = substitute(lu, _rows_at(stacked(b), order), upper=False, unit=True)
     return reshape(substitute(lu, halfway, upper=True, unit=False), b.shape)
 
 

@@ -20,6 +20,7 @@ from portanet.ops.primitives import (
     broadcast,
     cast,
     insert,
+    order_of,
     permute,
     positions,
     positions_along,
@@ -141,6 +142,14 @@ def take(x: Tensor, indices: Tensor, /, *, axis: int | None = None) -> Tensor:
 def take_checked(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
     everywhere = broadcast(along(indices, axis, x.ndim), with_length(x.shape, axis, prod(indices.shape)))
     return reshape(gather(x, everywhere, axis=axis), with_length(x.shape, axis, *indices.shape))
+
+
+def take_in_order(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
+    """`take_checked`, with the result in the memory order of `x`. An image that lies channels last stays so."""
+    order, extra = order_of(x), indices.ndim - 1
+    taken = take_checked(permute(x, axes=order), indices, axis=order.index(axis))
+    spread_out = [range(each + extra * (each > axis), each + extra * (each >= axis) + 1) for each in order]
+    return permute(taken, axes=inverse(tuple([each for axes in spread_out for each in axes])))
 
 
 @operation()

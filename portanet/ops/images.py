@@ -9,7 +9,7 @@ from portanet.dtypes import int64, uint64
 from portanet.errors import ArgumentError, ShapeError
 from portanet.layout import Shape
 from portanet.ops.arithmetic import clip, maximum, minimum
-from portanet.ops.gathering import take_checked
+from portanet.ops.gathering import take_in_order
 from portanet.ops.logic import where
 from portanet.ops.operands import as_shape, as_tensor, require
 from portanet.ops.operation import operation
@@ -47,7 +47,7 @@ def resize(x: Tensor, /, out_shape: Sequence[int], mode: str = "bilinear") -> Te
 @Op
 def _nearest(x: Tensor, *, size: Shape) -> Tensor:
     for axis, length in enumerate(size, 2):
-        x = take_checked(x, positions(length, x.device) * x.shape[axis] // length, axis=axis)
+        x = take_in_order(x, positions(length, x.device) * x.shape[axis] // length, axis=axis)
     return x
 
 
@@ -55,7 +55,7 @@ def _neighbours(x: Tensor, axis: int, length: int) -> tuple[Tensor, Tensor, Tens
     """The pixels on either side of each new centre, and how far it is past the first, in units of 1 / (2·length)."""
     centres = maximum((2 * positions(length, x.device) + 1) * x.shape[axis] - length, 0)
     first = centres // (2 * length)
-    before, after = (take_checked(x, each, axis=axis) for each in (first, minimum(first + 1, x.shape[axis] - 1)))
+    before, after = (take_in_order(x, each, axis=axis) for each in (first, minimum(first + 1, x.shape[axis] - 1)))
     return before, after, along(centres % (2 * length), axis, x.ndim)
 
 
@@ -123,7 +123,7 @@ def cubic_taps(first: Tensor, fraction: Tensor, length: int) -> list[Tensor]:
 def weighted_taps(x: Tensor, pixels: Tensor, weights: Tensor, axis: int) -> Tensor:
     """Σ weights[t, i] · x[..., pixels[t, i], ...] over t."""
     spaced = reshape(weights, weights.shape + (1,) * (x.ndim - 1 - axis))
-    return total(take_checked(x, pixels, axis=axis) * spaced, axes=(axis,))
+    return total(take_in_order(x, pixels, axis=axis) * spaced, axes=(axis,))
 
 
 @Op

@@ -24,7 +24,7 @@ from portanet.engines.device import Device
 from portanet.engines.scalar import Operand
 from portanet.layout import Axes, Shape, dense
 from portanet.ops.arithmetic import add, maximum, minimum
-from portanet.ops.gathering import take_checked
+from portanet.ops.gathering import take_in_order
 from portanet.ops.logic import where
 from portanet.ops.primitives import (
     along,
@@ -81,7 +81,8 @@ def _tap_numbers(shape: Shape, axes: tuple[int, ...], device: Device) -> Tensor:
 
 def _has_kernel(family: type[PoolSpec], x: Tensor, stencils: Stencils) -> bool:
     fits = x.size > 0 and len(stencils) <= 2 and prod(stencil.taps for stencil in stencils) <= PoolSpec.MOST_TAPS
-    return family in x.device.info.optional_families and fits and not _are_small_tiles(stencils)
+    is_a_map = _are_small_tiles(stencils) and family is not AveragePoolGradientSpec  # which would lose the order
+    return family in x.device.info.optional_families and fits and not is_a_map
 
 
 def _are_small_tiles(stencils: Stencils) -> bool:
@@ -274,7 +275,7 @@ def uneven_average_pool(x: Tensor, *, sizes: tuple[int, ...]) -> Tensor:
         starts, stops = turns * length // count, ((turns + 1) * length + count - 1) // count
         places = starts + positions(-(-length // count) + 1, x.device)
         trailing = (1,) * (x.ndim - 1 - axis)
-        windows = take_checked(pooled, minimum(places, length - 1), axis=axis)
+        windows = take_in_order(pooled, minimum(places, length - 1), axis=axis)
         sums = total(where(reshape(places < stops, places.shape + trailing), windows, 0), axes=(axis + 1,))
         pooled = sums / reshape(stops - starts, (count, *trailing))
     return cast(pooled, x.dtype)

@@ -24,9 +24,12 @@ from portanet.ops.operation import operation
 from portanet.ops.primitives import (
     broadcast,
     cast,
+    copy,
+    insert,
     part,
     permute,
     positions_along,
+    ranges_of,
     reducer,
     reshape,
     spread,
@@ -107,8 +110,61 @@ def cumulative_prod(
 ) -> Tensor:
     """out[i] = x[0] · ... · x[i] along `axis`, in `dtype` as for `sum`. `include_initial` puts a 1 first."""
     x, axis, dtype = _cumulative("cumulative_prod", x, axis, dtype)
-    # It has no derivative rule: differentiating each step of the scan is right at zeros too.
-    return _scan(x, axis=axis, reduction="multiply", dtype=dtype, include_initial=bool(include_initial))
+    return _running_product(x, axis=axis, dtype=dtype, include_initial=bool(include_initial))
+
+
+@Op
+def _running_product(x: Tensor, *, axis: int, dtype: DType, include_initial: bool) -> Tensor:
+    return _scan(x, axis=axis, reduction="multiply", dtype=dtype, include_initial=include_initial)
+
+
+def _products_before(x: Tensor, axis: int) -> Tensor:
+    return part(_running_product(x, axis=axis, dtype=x.dtype, include_initial=True), axis, slice(-1))
+
+
+def _running_product_gradient(grad: Tensor, x: Tensor, axis: int, include_initial: bool) -> Tensor:
+    """The product before each element, times r[i] = grad[i] + x[i + 1] · r[i + 1]. No zero is divided by."""
+    wide = cast(cast(x, grad.dtype), grad.dtype.arithmetic)
+    terms = cast(part(grad, axis, slice(int(include_initial), None)), wide.dtype)
+    later = _reversed_recurrence(part(wide, axis, slice(1, None)), terms, axis)
+    return cast(_products_before(wide, axis) * later, x.dtype)
+
+
+_running_product.derivatives(x=_running_product_gradient)
+
+
+@Op
+def _recurrence(factors: Tensor, terms: Tensor, *, axis: int) -> Tensor:
+    """h[0] = terms[0], and h[i] = factors[i − 1] · h[i − 1] + terms[i], by odd-even reduction, in linear work."""
+    if (length := terms.shape[axis]) < 2:
+        return copy(terms)
+
+    def alternate(x: Tensor, start: int, count: int) -> Tensor:
+        return part(x, axis, slice(start, start + 2 * count, 2))
+
+    pairs, others = length // 2, (length - 1) // 2
+    into_odd = alternate(factors, 0, pairs)
+    odd = _recurrence(
+        part(into_odd, axis, slice(1, None)) * alternate(factors, 1, pairs - 1),
+        into_odd * alternate(terms, 0, pairs) + alternate(terms, 1, pairs),
+        axis=axis,
+    )
+    even = alternate(factors, 1, others) * part(odd, axis, slice(others)) + alternate(terms, 2, others)
+    with_odd = insert(terms, odd, ranges=ranges_of(terms.shape, axis, slice(1, None, 2)))
+    return insert(with_odd, even, ranges=ranges_of(terms.shape, axis, slice(2, None, 2)))
+
+
+def _reversed_recurrence(factors: Tensor, terms: Tensor, axis: int) -> Tensor:
+    """h[i] = factors[i] · h[i + 1] + terms[i]: the transpose of `_recurrence`."""
+    return flip(_recurrence(flip(factors, axis=axis), flip(terms, axis=axis), axis=axis), axis=axis)
+
+
+_recurrence.derivatives(
+    factors=lambda grad, factors, out, axis: (
+        part(_reversed_recurrence(factors, grad, axis), axis, slice(1, None)) * part(out, axis, slice(-1))
+    ),
+    terms=lambda grad, factors, axis: _reversed_recurrence(factors, grad, axis),
+)
 
 
 @Op
@@ -117,13 +173,7 @@ def _product_of_the_others(x: Tensor, *, axes: tuple[int, ...]) -> Tensor:
     order = (*[axis for axis in range(x.ndim) if axis not in axes], *axes)
     moved, last = permute(cast(x, x.dtype.arithmetic), axes=order), x.ndim - len(axes)
     rows = reshape(moved, (*moved.shape[:last], math.prod(moved.shape[last:])))
-
-    def before(rows: Tensor) -> Tensor:
-        return part(
-            _scan(rows, axis=last, reduction="multiply", dtype=rows.dtype, include_initial=True), last, slice(-1)
-        )
-
-    others = before(rows) * flip(before(flip(rows, axis=last)), axis=last)
+    others = _products_before(rows, last) * flip(_products_before(flip(rows, axis=last), last), axis=last)
     return cast(permute(reshape(others, moved.shape), axes=inverse(order)), x.dtype)
 
 

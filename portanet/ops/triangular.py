@@ -95,7 +95,7 @@ def _substitute_small(a: Tensor, b: Tensor) -> Tensor:
     return b
 
 
-class _BlockMatrix:
+class BlockMatrix:
     """Matrices that are filled in block by block. That is done in place, as long as no earlier state is read again."""
 
     def __init__(self, like: Tensor) -> None:
@@ -116,25 +116,25 @@ def _block(x: Tensor, rows: range, columns: range) -> Tensor:
     return select(x, ranges=(range(x.shape[0]), rows, columns))
 
 
-def _halves(rows: range) -> tuple[range, range]:
+def halves(rows: range) -> tuple[range, range]:
     half = -(-len(rows) // (2 * BlockSpec.LARGEST)) * BlockSpec.LARGEST
     return rows[:half], rows[half:]
 
 
-def _minus(x: Tensor, product: Tensor) -> Tensor:
+def minus(x: Tensor, product: Tensor) -> Tensor:
     """x − product, written with the product first so that it keeps the product's layout and fuses as its epilogue."""
     return -product + x
 
 
 def _substitute(
-    a: Callable[[range, range], Tensor], b: Tensor, x: _BlockMatrix, rows: range, columns: range, *, upper: bool
+    a: Callable[[range, range], Tensor], b: Tensor, x: BlockMatrix, rows: range, columns: range, *, upper: bool
 ) -> None:
     """Write into a block of `x` the solution for `b`, of the triangle `a(rows, rows)`."""
     if len(rows) > BlockSpec.LARGEST:
-        first, second = _halves(rows)[:: -1 if upper else 1]
+        first, second = halves(rows)[:: -1 if upper else 1]
         b_first, b_second = (b[:, each.start - rows.start : each.stop - rows.start] for each in (first, second))
         _substitute(a, b_first, x, first, columns, upper=upper)
-        _substitute(a, _minus(b_second, a(second, first) @ x.read(first, columns)), x, second, columns, upper=upper)
+        _substitute(a, minus(b_second, a(second, first) @ x.read(first, columns)), x, second, columns, upper=upper)
     elif upper:  # upside down and back to front, an upper triangle is a lower one
         x.write(rows[::-1], columns, _substitute_small(a(rows[::-1], rows[::-1]), flip(b, axis=ROWS)))
     else:
@@ -147,7 +147,7 @@ def substitute(a: Tensor, b: Tensor, *, upper: bool, unit: bool) -> Tensor:
     if unit:
         a = where(positions_along(a, -1) == positions_along(a, -2), 1, a)
     sides = stacked(b)
-    x = _BlockMatrix(sides)
+    x = BlockMatrix(sides)
     _substitute(partial(_block, stacked(a)), sides, x, *map(range, sides.shape[1:]), upper=upper)
     return reshape(x.matrices, b.shape)
 
@@ -213,17 +213,17 @@ def _factor_small(a: Tensor) -> Tensor:
     return a
 
 
-def _factor(a: Tensor, transposed: _BlockMatrix, rows: range) -> None:
+def _factor(a: Tensor, transposed: BlockMatrix, rows: range) -> None:
     """Write the transpose of the factor of `a` on the diagonal at `rows`. Substitution yields its rows directly."""
     if len(rows) <= BlockSpec.LARGEST:
         transposed.write(rows, rows, _factor_small(a).mT)
         return
-    top, bottom = _halves(rows)
+    top, bottom = halves(rows)
     half = len(top)
     _factor(a[:, :half, :half], transposed, top)
     _substitute(lambda *at: transposed.read(*at[::-1]).mT, a[:, half:, :half].mT, transposed, top, bottom, upper=False)
     beside = transposed.read(top, bottom)
-    _factor(_minus(a[:, half:, half:], beside.mT @ beside), transposed, bottom)
+    _factor(minus(a[:, half:, half:], beside.mT @ beside), transposed, bottom)
 
 
 @Op
@@ -232,7 +232,7 @@ def _cholesky(a: Tensor) -> Tensor:
     if a.shape[-1] <= BlockSpec.LARGEST:
         factor = _factor_small(matrices)
     else:
-        transposed = _BlockMatrix(matrices)
+        transposed = BlockMatrix(matrices)
         _factor(matrices, transposed, range(a.shape[-1]))
         factor = transposed.matrices.mT
     check_pivots(

@@ -96,7 +96,9 @@ class Operands:
     def gradient_of(self, result: Any) -> Any:
         """That of the first operand, from a cotangent that lies in memory as the result does."""
         leaves = [each for each in self._made.values() if each.requires_grad]
-        result.backward(result.detach())
+        if "cotangent" not in self._made:
+            self._made["cotangent"] = self.library.cos(3 * result.detach())
+        result.backward(self._made["cotangent"])
         gradient = leaves[0].grad
         for each in leaves:
             each.grad = None

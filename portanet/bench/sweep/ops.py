@@ -84,7 +84,7 @@ _unlike("astype", lambda pn, a: pn.astype(a.x, pn.float16), lambda torch, a: a.x
 _alike("cumulative_sum diff logsumexp max mean min sum", lambda a: (a.x,), along=True)
 _alike("linalg: vector_norm", lambda a: (a.x,), along=True)
 _alike("std var", lambda a: (a.x,), along=True, correction=1)
-_alike("cumulative_prod prod", lambda a: (a.between(0.9999, 1.0001),), along=True)
+_alike("cumulative_prod prod", lambda a: (a.between(0.999, 1.001),), along=True)
 _alike("all any count_nonzero", lambda a: (a.flags(),), along=True, gradient=False)
 _alike("argmax argmin", lambda a: (a.x,), along=True, gradient=False)
 _alike("argsort", lambda a: (a.x,), along=True, gradient=False, stable=True)

@@ -32,23 +32,28 @@ def walk(
     end of the shape.
     """
     begin, end = span
-    at, column, stop = f"{name}_flat", f"{name}{len(shape) - 1}", f"{name}_stop"
-    if len(shape) == 1:
-        setup, coordinates = [f"index_t {column} = {begin};", f"const index_t {stop} = {end};"], [column]
-    else:
-        width = writer.size(f"{column}_count", shape[-1])
-        setup, outer = unravel(writer, f"{at} / {width}", shape[:-1], name)
-        coordinates = [*outer, column]
-        setup += [
-            f"index_t {column} = {at} % {width};",
-            f"const index_t {stop} = {column} + {end} - {at} < {width} ? {column} + {end} - {at} : {width};",
-            f"{at} += {stop} - {column};",
-        ]
+    coordinates = [f"{name}{axis}" for axis in range(len(shape))]
+    column, stop, left = coordinates[-1], f"{name}_stop", f"{name}_left"
     has_vectors = lanes > 1 and not (writer.specialize and shape[-1] < lanes)
     has_singles = not (has_vectors and writer.specialize and shape[-1] % lanes == 0)
-    row = setup
+    row = []
     if has_vectors:
         row += block(f"for (; {column} + {lanes} <= {stop}; {column} += {lanes})", body(coordinates, lanes))
     if has_singles:
         row += block(f"for (; {column} < {stop}; {column}++)", body(coordinates, 1))
-    return row if len(shape) == 1 else block(f"for (index_t {at} = {begin}; {at} < {end};)", row)
+    if len(shape) == 1:
+        return [f"index_t {column} = {begin};", f"const index_t {stop} = {end};", *row]
+
+    # Only the first row's coordinates take divisions. From there they count up, as an odometer does.
+    setup, first = unravel(writer, f"({begin})", shape, f"{name}_first")
+    setup += [f"index_t {each} = {start};" for each, start in zip(coordinates, first, strict=True)]
+    *lengths, width = [writer.size(f"{name}_first{axis}_count", shape[axis]) for axis in range(1, len(shape))]
+    advance = [f"{coordinates[0]}++;"]
+    for coordinate, length in zip(coordinates[1:], lengths, strict=False):
+        advance = block(f"if (++{coordinate} == {length})", [f"{coordinate} = 0;", *advance])
+    cut_row = [
+        f"const index_t {stop} = {column} + {left} < {width} ? {column} + {left} : {width};",
+        f"{left} -= {stop} - {column};",
+    ]
+    rows = block(f"for (index_t {left} = {end} - ({begin}); {left} > 0; {column} = 0)", cut_row + row + advance)
+    return block("", setup + rows)

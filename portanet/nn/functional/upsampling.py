@@ -11,7 +11,7 @@ from portanet.errors import ArgumentError, ShapeError
 from portanet.layout import Shape
 from portanet.nn.functional.activations import widened
 from portanet.ops.arithmetic import maximum, minimum
-from portanet.ops.gathering import take_checked
+from portanet.ops.gathering import take_in_order
 from portanet.ops.images import _blend, cubic_taps, weighted_taps
 from portanet.ops.operands import as_integers, as_real, as_tensor, is_several, require
 from portanet.ops.operation import operation
@@ -102,7 +102,7 @@ def _nearest(x: Tensor, *, lengths: Shape, steps: tuple[float, ...], centre: flo
     result = widened(x) if x.dtype.is_float and x.requires_grad else x  # so that the gradient's sums round once
     for axis, (length, step) in enumerate(zip(lengths, steps, strict=True), 2):
         places = (cast(positions(length, x.device), float32) + centre) * step
-        result = take_checked(result, minimum(cast(places, int64), x.shape[axis] - 1), axis=axis)
+        result = take_in_order(result, minimum(cast(places, int64), x.shape[axis] - 1), axis=axis)
     return cast(result, x.dtype)
 
 
@@ -113,7 +113,7 @@ def _linear(x: Tensor, *, lengths: Shape, steps: tuple[float, ...], centre: floa
         last = x.shape[axis] - 1
         places = maximum((cast(positions(length, x.device), result.dtype) + centre) * step - centre, 0)
         first = minimum(cast(places, int64), last)
-        before, after = (take_checked(result, each, axis=axis) for each in (first, minimum(first + 1, last)))
+        before, after = (take_in_order(result, each, axis=axis) for each in (first, minimum(first + 1, last)))
         result = _blend(before, after, along(places - cast(first, result.dtype), axis, x.ndim))
     return cast(result, x.dtype)
 

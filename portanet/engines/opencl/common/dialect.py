@@ -36,7 +36,7 @@ class OpenCLDialect(Dialect):
     """A `bool` register is an `int`. As in the language's own comparisons, true is 1 in a scalar and −1 in a vector."""
 
     inlines_exp: bool = False
-    """Whether `kernels/exp.cl` stands in for the driver's functions."""
+    """Whether `kernels/exp.cl` and `pow.cl` stand in for the driver's functions."""
     streams: bool = False
     """Whether stores of vectors are non-temporal, which saves reading each line before it is written."""
     tests_alignment: bool = False
@@ -166,8 +166,8 @@ class OpenCLDialect(Dialect):
             half = OpenCLDialect(self.lanes // 2)
             low, high = (half.call(function, dtype, *[f"({arg}).{part}" for arg in args]) for part in ("lo", "hi"))
             return f"({self.type(dtype)})({low}, {high})"
-        if self.inlines_exp and function in ("exp", "erf") and dtype is float32:
-            return f"inline_{function}{self._n}({args[0]})"
+        if self.inlines_exp and function in ("exp", "erf", "pow") and dtype is float32:
+            return f"inline_{function}{self._n}({', '.join(args)})"
         whole = f"{function}({', '.join(args)})"
         if function == "tanh":  # PoCL's stops one unit short of ±1, which would leave a gradient that is never 0
             one, far = (self.literal(each, dtype) for each in (1, 10 if dtype is float32 else 20))

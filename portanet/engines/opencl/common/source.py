@@ -21,7 +21,8 @@ _ENGINE = "portanet.engines.opencl"
 _HELPERS = {
     "whole_vectors": re.compile(r"\bv(?:load|store)(\d+)\b"),
     "half": re.compile(r"\b(?:from|to)_(?:half|bfloat)(\d*)\("),
-    "exp": re.compile(r"\binline_(?:exp|erf)(\d*)\("),
+    "exp": re.compile(r"\binline_(?:exp|erf|pow)(\d*)\("),
+    "pow": re.compile(r"\binline_pow(\d*)\("),
     "threefry": re.compile(r"\bthreefry(\d*)\("),
 }
 _DECODER = re.compile(r"\bdecode_(\w+)_(\d+)\(")

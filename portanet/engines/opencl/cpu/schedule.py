@@ -10,8 +10,8 @@ from portanet.engines.opencl.common.attention import AnyAttentionSpec, with_leng
 from portanet.engines.opencl.common.dialect import OpenCLDialect
 from portanet.engines.opencl.common.matmul import Product
 from portanet.engines.opencl.common.schedule import OpenCLSchedule
-from portanet.engines.opencl.common.source import KernelSource, finish_kernel
-from portanet.engines.opencl.cpu import decoding, matvec, scan, sort, winograd
+from portanet.engines.opencl.common.source import KernelSource, finish_kernel, template
+from portanet.engines.opencl.cpu import decoding, lu, matvec, scan, sort, winograd
 from portanet.engines.opencl.cpu.attention import attention_kernels
 from portanet.engines.opencl.cpu.matmul import Blocking, CpuTiles
 from portanet.engines.opencl.cpu.rows import (
@@ -26,7 +26,7 @@ from portanet.engines.opencl.cpu.rows import (
     prefetches,
     terms_are_streams,
 )
-from portanet.engines.optional_specs import AttentionSpec, QuantizedMatmulSpec, RowSpec, WinogradSpec
+from portanet.engines.optional_specs import AttentionSpec, LuSpec, QuantizedMatmulSpec, RowSpec, WinogradSpec
 from portanet.engines.scalar import Apply, Load
 from portanet.engines.specs import KernelSpec, MapSpec
 from portanet.engines.tuning import Case
@@ -34,7 +34,7 @@ from portanet.layout import Shape, round_up
 
 _ELEMENTS_WORTH_A_THREAD = 16384
 _SHORTEST_KEPT_ROW = 32
-_WIDEST_VECTOR = 16
+_NARROWEST_VECTOR, _WIDEST_VECTOR = 4, 16
 _SHORTEST_ROW_OF_PAIRS = 512  # in a shorter one, the elements left over would cost more than pairs of vectors save
 _LONG_CHAINS = ("exp", "erf")
 _CACHE_PER_CORE = 32  # a core's private cache holds about `most_cached` / this
@@ -59,7 +59,7 @@ class CpuSchedule(OpenCLSchedule):
 
     @property
     def families(self) -> frozenset[type[KernelSpec]]:
-        return super().families | {WinogradSpec}
+        return super().families | {WinogradSpec, LuSpec}
 
     def kernels(self, spec: KernelSpec) -> tuple[list[KernelSource], int]:
         match spec:
@@ -77,6 +77,8 @@ class CpuSchedule(OpenCLSchedule):
                 return sort.kernels(self, spec)
             case ScanSpec():
                 return [scan.kernel(self, spec)], 0
+            case LuSpec(shape=(batch, *panel)):
+                return [self.for_each(spec, (batch,), lu.factor_panel(spec), vectorize=False, cost=4 * prod(panel))], 0
             case PoolSpec():
                 return [pooling.kernel(self, spec, vectorize=True)], 0
         return super().kernels(spec)
@@ -116,10 +118,17 @@ class CpuSchedule(OpenCLSchedule):
 
     def _lanes_for(self, spec: KernelSpec, shape: Shape) -> int:
         """A long dependency chain, as in `exp`, is bound by latency, which two vectors at once help to hide."""
+        if shape[-1] < self.lanes:
+            return self._lanes_across(spec, shape[-1], prod(shape))
         steps = spec.program.instructions if isinstance(spec, MapSpec) else ()
         waits = any(isinstance(step, Apply) and step.primitive in _LONG_CHAINS for step in steps)
         is_long = len(shape) == 1 if spec.sizes_vary else shape[-1] >= _SHORTEST_ROW_OF_PAIRS
         return min(2 * self.lanes, _WIDEST_VECTOR) if waits and is_long else self.lanes
+
+    def _lanes_across(self, spec: KernelSpec, length: int, work: int) -> int:
+        """An axis that is shorter than a vector gets a narrower one, if the work is worth another kernel."""
+        is_worthwhile = length >= _NARROWEST_VECTOR and work >= _ELEMENTS_WORTH_A_PASS and not spec.sizes_vary
+        return min(self.lanes, 1 << (length.bit_length() - 1)) if is_worthwhile else self.lanes
 
     def part_length(self, rows: Rows) -> int:
         """A row is split into parts only if rows are too few for the cores, or so long that a sum would lose digits."""
@@ -160,7 +169,11 @@ class CpuSchedule(OpenCLSchedule):
             if is_large and len(work.sweeps) == 1 and (sizes_vary or terms_are_streams(rows)):
                 unrolled = STREAMS
         block_rows = min(max(block_rows, 1), MOST_ROWS_IN_A_BLOCK)
-        loops = RowLoops(rows, writer, self.lanes, distance, interleaved, unrolled)
+        lanes = self.lanes
+        if not lanes_share_a_row(rows, lanes):
+            lanes = self._lanes_across(rows.spec, rows.kept[-1], rows.count * rows.length)
+            lanes = self.lanes if lanes_share_a_row(rows, lanes) else lanes
+        loops = RowLoops(rows, writer, lanes, distance, interleaved, unrolled)
         body = loops.body(work, span=span, share=share, block_rows=block_rows)
         return self.finish(rows.spec, writer, body, (-(-rows.count // share), work.parts))
 
@@ -181,6 +194,7 @@ class CpuSchedule(OpenCLSchedule):
     def finish(
         self, spec: KernelSpec, writer: KernelWriter, body: list[str], groups: tuple[int, int], size: int = 1
     ) -> KernelSource:
+        body = template("cpu/map_constants").splitlines() + body
         return finish_kernel(spec.name, writer, body, groups=groups, group_size=size, index_type="long")
 
     def _is_huge(self, spec: KernelSpec, shape: Shape) -> bool:

@@ -17,10 +17,10 @@ from portanet.layout import round_up
 
 if TYPE_CHECKING:
     from portanet.engines.opencl.cpu.schedule import CpuSchedule
-import os
+
 
 _PLANES = 16
-_MOST_ROWS, _COLUMNS, _MOST_DEPTH = eval(os.environ.get("WG", "64,64,64"))  # of a block, whose planes take about 800 KB
+_MOST_ROWS, _COLUMNS, _MOST_DEPTH = 64, 64, 64  # of a block, whose planes take about 800 KB
 _SLABS_WORTH_AN_ITEM = 16  # each work-item starts by bringing its planes into the cache
 
 

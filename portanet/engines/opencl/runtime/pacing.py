@@ -4,6 +4,8 @@ Queued work cannot be taken back. So a loop that never reads a value must not qu
 queued must be brief, or Ctrl-C would wait for it.
 """
 
+import os
+import time
 from dataclasses import fields
 from math import prod
 
@@ -22,6 +24,7 @@ from portanet.engines.optional_specs import (
 from portanet.engines.scalar import ScalarProgram
 from portanet.engines.specs import KernelSpec, MatmulSpec
 
+_LONGEST_POLL = 3e-4  # seconds
 _LAUNCHES_PER_BATCH = 512
 _WORK_PER_BATCH = 1 << 25  # for each compute unit: some tens of milliseconds
 _MULTIPLY_ADDS_PER_ELEMENT = 32  # which take about as long as one element's trip through memory
@@ -53,6 +56,15 @@ class Pacer:
         is_hidden = self._last is not None and self._work_since_idle >= work and not has_ended(self._last)
         self._work_since_idle = self._work_since_idle - work if is_hidden else 0
         return is_hidden
+
+
+def wait_for(event: cl.Event) -> None:
+    """Poll for a moment before sleeping, since to be woken takes as long as a small job does."""
+    if hasattr(os, "sched_yield"):  # on a CPU, the device's threads need the core
+        deadline = time.perf_counter() + _LONGEST_POLL
+        while not has_ended(event) and time.perf_counter() < deadline:
+            os.sched_yield()
+    event.wait()
 
 
 def has_ended(event: cl.Event) -> bool:

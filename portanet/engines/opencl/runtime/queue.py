@@ -20,7 +20,7 @@ from portanet.engines.opencl.common.source import KernelSource, program_text
 from portanet.engines.opencl.runtime.buffers import allocator_for
 from portanet.engines.opencl.runtime.description import is_discrete
 from portanet.engines.opencl.runtime.failures import create_kernel, driver_failure, failure
-from portanet.engines.opencl.runtime.pacing import Pacer
+from portanet.engines.opencl.runtime.pacing import Pacer, wait_for
 from portanet.engines.opencl.runtime.uploading import CopyingUploader, PinnedUploader
 from portanet.errors import EngineError
 from portanet.layout import Shape
@@ -201,16 +201,16 @@ class Runtime:
         self.check_process()
         events = []  # dropping one would wait for it
         try:
-            for number, (buffer, start, out) in enumerate(downloads, 1):
-                is_last = number == len(downloads)
-                events.append(cl.enqueue_copy(self.queue, out, buffer, src_offset=start, is_blocking=is_last))
+            for buffer, start, out in downloads:
+                events.append(cl.enqueue_copy(self.queue, out, buffer, src_offset=start, is_blocking=False))
+            self._wait_for(events[-1:])
         except cl.Error as error:
             raise failure(self._device, f"downloading {out.size:,} bytes", error) from error
 
     def finish(self) -> None:
         self.check_process()
         try:
-            cl.enqueue_marker(self.queue).wait()  # rusticl's clFinish passes over what has been flushed
+            self._wait_for([cl.enqueue_marker(self.queue)])  # rusticl's clFinish passes over what has been flushed
         except cl.Error as error:
             raise failure(self._device, "waiting", error) from error
 
@@ -220,6 +220,11 @@ class Runtime:
                 "a forked process cannot use its parent's OpenCL device; "
                 "start workers with multiprocessing.get_context('spawn')"
             )
+
+    def _wait_for(self, events: Sequence[cl.Event]) -> None:
+        self.queue.flush()
+        for event in events:
+            wait_for(event)
 
     def _build(self, sources: Sequence[KernelSource]) -> list[Built]:
         self.kernels_built += len(sources)
