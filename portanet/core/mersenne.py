@@ -84,10 +84,11 @@ class MersenneTwister:
         """`0` to `n - 1` in random order, by a Fisher–Yates shuffle: `torch.randperm(n)`."""
         if n < 0:
             raise ArgumentError(f"randperm: n={n} is negative; give the number of items to shuffle")
-        remaining = np.arange(n, 1, -1).astype(np.uint64)
-        partners = np.arange(n)
-        partners[:-1] += (self._words(len(remaining)) % remaining).astype(np.int64)
-        return _after_swaps(partners)
+        if n >= 2**32:
+            raise ArgumentError(f"randperm: n={n} is over the limit of 2³² − 1; shuffle fewer items at a time")
+        partners = np.arange(n, dtype=np.uint32)
+        partners[:-1] += self._words(max(n - 1, 0)).astype(np.uint32) % (n - partners[:-1])
+        return _after_swaps(partners).astype(np.int64)
 
     def state(self) -> dict[str, Any]:
         """A snapshot for `restore`: `words` (uint32, `(624,)`), `position` (int) and `kept_sine` (float or None)."""
@@ -215,21 +216,21 @@ def _halves(x: Array) -> tuple[Array, Array]:
     return high, x - high
 
 
-def _after_swaps(partners: NDArray[np.int64]) -> NDArray[np.int64]:
+def _after_swaps(partners: NDArray[np.uint32]) -> NDArray[np.uint32]:
     """0, 1, ... after each place i in turn is swapped with `partners[i]` ≥ i, with no loop over the swaps.
 
     Swap i takes what the previous swap with the same partner left there, or else the partner's own number. What a swap
     leaves is what the last swap with place i left there, and so on back, which pointer jumping follows.
     """
-    count = len(partners)
-    packed = np.sort(partners.astype(np.uint64) << np.uint64(32) | np.arange(count, dtype=np.uint64))
-    partner, swap = (packed >> np.uint64(32)).astype(np.int64), packed.astype(np.uint32)
-    repeats = np.flatnonzero(partner[1:] == partner[:-1])
-    left = np.arange(count, dtype=np.uint32)
+    pairs = np.empty((len(partners), 2), "<u4")  # each is sorted as one number, whose high half is the partner
+    left = np.arange(len(partners), dtype=np.uint32)
+    pairs[:, 0], pairs[:, 1] = left, partners
+    pairs.view("<u8").sort(axis=0)
+    swap, partner = pairs.T
     left[partner] = swap  # of several, NumPy keeps the last
-    while not np.array_equal(further := left[left], left):
+    while not np.array_equal(further := left.take(left), left):
         left = further
-    partner[repeats + 1] = left[swap[repeats]]
-    order = np.empty(count, np.int64)
-    order[swap] = partner
-    return order
+    repeats = np.flatnonzero(partner[1:] == partner[:-1])
+    partner[1:][repeats] = left.take(swap.take(repeats))
+    left[swap] = partner
+    return left

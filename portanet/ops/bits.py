@@ -4,13 +4,14 @@ from portanet.compiler import nodes
 from portanet.core.dispatch import Op, Primitive
 from portanet.core.tensor import Tensor, TensorLike
 from portanet.core.transfer import literal
-from portanet.dtypes import DTypeLike, as_dtype, bool_, integer_type, uint8
+from portanet.dtypes import DType, DTypeLike, as_dtype, bool_, integer_type, uint8
 from portanet.errors import ShapeError
+from portanet.layout import Shape, inverse
 from portanet.ops.logic import where
 from portanet.ops.operands import as_tensor
 from portanet.ops.operation import operation
 from portanet.ops.pointwise import INTEGERS, elementwise, scalar_op
-from portanet.ops.primitives import cast
+from portanet.ops.primitives import cast, order_of, permute
 
 # Engines are given only counts from zero up to the width.
 _shift_left, shift_right = scalar_op("shift_left"), scalar_op("shift_right")
@@ -123,4 +124,12 @@ def bitcast_convert(x: Tensor, dtype: DTypeLike, /) -> Tensor:
                 f"reshape it so that its last axis has length {ratio}"
             )
         shape = shape[:-1]
+    else:  # which keeps the order in memory
+        order = order_of(x)
+        x = permute(x, axes=order)
+        return permute(_reinterpreted(x, dtype, x.shape), axes=inverse(order))
+    return _reinterpreted(x, dtype, shape)
+
+
+def _reinterpreted(x: Tensor, dtype: DType, shape: Shape) -> Tensor:
     return cast(_reinterpret(x, dtype=uint8 if dtype is bool_ else dtype, shape=shape), dtype)

@@ -9,8 +9,9 @@ In memory, images are channels last (NHWC) and weights features last (HWIO), wha
 a few contiguous runs, and the ops after a convolution vectorise over channels however small the image is.
 """
 
-from functools import partial
+from functools import partial, reduce
 from math import prod
+from operator import add
 
 from portanet.compiler import nodes
 from portanet.core.dispatch import Op, Primitive
@@ -32,7 +33,7 @@ from portanet.ops.primitives import (
     zero,
 )
 from portanet.ops.products import Windows, contract, contract_padded
-from portanet.ops.windows import Stencil, Stencils, slide, unslide
+from portanet.ops.windows import FEW_TAPS, Stencil, Stencils, each_tap, slide, unslide
 
 
 def weight_order(ndim: int) -> Axes:
@@ -153,8 +154,15 @@ def _depthwise(patches: Tensor, filters: Tensor, count: int) -> Tensor:
 def _summed_products(a: Tensor, b: Tensor, axes: Axes) -> Tensor:
     """Σ a · b over `axes` in wide arithmetic, for operands that broadcast, with the groups moved last but one."""
     order, shape = (*range(1, a.ndim - 1), 0, a.ndim - 1), (*a.shape[:-1], b.shape[-1])
-    a, b = [cast(permute(broadcast(each, shape), axes=order), each.dtype.arithmetic) for each in (a, b)]
-    return total(a * b, axes=tuple([axis - 1 for axis in axes]))
+    a, b = [permute(broadcast(each, shape), axes=order) for each in (a, b)]
+    axes = tuple([axis - 1 for axis in axes])
+    if 0 < prod(a.shape[axis] for axis in axes) <= FEW_TAPS:
+        return reduce(add, map(_wide_product, each_tap(a, axes), each_tap(b, axes)))
+    return total(_wide_product(a, b), axes=axes)
+
+
+def _wide_product(a: Tensor, b: Tensor) -> Tensor:
+    return cast(a, a.dtype.arithmetic) * cast(b, b.dtype.arithmetic)
 
 
 def _grouped(x: Tensor, axis: int, groups: int) -> Tensor:

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import partial, reduce
-from itertools import product
-from math import inf, prod
+from itertools import chain
+from math import gcd, inf, prod
+from operator import mul
 
 from portanet.compiler import nodes
 from portanet.compiler.nodes import Node
@@ -30,19 +31,17 @@ from portanet.ops.primitives import (
     along,
     broadcast,
     cast,
+    copy,
     order_of,
     permute,
     positions,
     reshape,
-    select,
     spread,
     total,
     with_examples_merged,
 )
 from portanet.ops.reductions import is_extreme, largest, smallest
-from portanet.ops.windows import Stencil, Stencils, slide, unslide
-
-_FEW_TAPS = 9
+from portanet.ops.windows import FEW_TAPS, Stencil, Stencils, each_tap, slide, unslide
 
 
 def _windowed(pooled: Shape, stencils: Stencils) -> tuple[Shape, tuple[int, ...]]:
@@ -52,18 +51,7 @@ def _windowed(pooled: Shape, stencils: Stencils) -> tuple[Shape, tuple[int, ...]
 
 
 def _are_few(stencils: Stencils) -> bool:
-    """A few taps are combined one by one. That is a map, and vectorises where so short a reduction would not."""
-    return prod(stencil.taps for stencil in stencils) <= _FEW_TAPS
-
-
-def _taps(windows: Tensor, axes: tuple[int, ...]) -> list[Tensor]:
-    """Each tap of all the windows, in row-major order."""
-    shape = tuple([length for axis, length in enumerate(windows.shape) if axis not in axes])
-    choices = [
-        [range(tap, tap + 1) for tap in range(length)] if axis in axes else [range(length)]
-        for axis, length in enumerate(windows.shape)
-    ]
-    return [reshape(select(windows, ranges=ranges), shape) for ranges in product(*choices)]
+    return prod(stencil.taps for stencil in stencils) <= FEW_TAPS
 
 
 def _padded_low(x: Tensor, stencils: Stencils) -> Tensor:
@@ -81,8 +69,7 @@ def _tap_numbers(shape: Shape, axes: tuple[int, ...], device: Device) -> Tensor:
 
 def _has_kernel(family: type[PoolSpec], x: Tensor, stencils: Stencils) -> bool:
     fits = x.size > 0 and len(stencils) <= 2 and prod(stencil.taps for stencil in stencils) <= PoolSpec.MOST_TAPS
-    is_a_map = _are_small_tiles(stencils) and family is not AveragePoolGradientSpec  # which would lose the order
-    return family in x.device.info.optional_families and fits and not is_a_map
+    return family in x.device.info.optional_families and fits and not _are_small_tiles(stencils)
 
 
 def _are_small_tiles(stencils: Stencils) -> bool:
@@ -147,7 +134,7 @@ def _maxima(x: Tensor, *, stencils: Stencils) -> Tensor:
     if _has_kernel(MaxPoolSpec, x, stencils):
         return _kernel(x, family=MaxPoolSpec, stencils=stencils)
     windows, (_, axes) = _padded_low(x, stencils), _windowed(x.shape, stencils)
-    return reduce(maximum, _taps(windows, axes)) if _are_few(stencils) else largest(windows, axes=axes)
+    return reduce(maximum, each_tap(windows, axes)) if _are_few(stencils) else largest(windows, axes=axes)
 
 
 @Op
@@ -167,7 +154,9 @@ def _winners(x: Tensor, out: Tensor, stencils: Stencils) -> Tensor:
         has_won = is_extreme(windows, out, axes) & is_real
         return smallest(where(has_won, _tap_numbers(shape, axes, x.device), count), axes=axes)
     winners = literal(count, int32, x.device)
-    for number, (tap, real) in reversed(list(enumerate(zip(_taps(windows, axes), _taps(is_real, axes), strict=True)))):
+    for number, (tap, real) in reversed(
+        list(enumerate(zip(each_tap(windows, axes), each_tap(is_real, axes), strict=True)))
+    ):
         winners = where(((tap == out) | (tap != tap)) & real, number, winners)
     return cast(winners, int8)
 
@@ -242,7 +231,7 @@ def _average_pool(x: Tensor, *, stencils: Stencils, counts_padding: bool, diviso
         return _kernel(x, family=AveragePoolSpec, stencils=stencils, counts_padding=counts_padding, divisor=divisor)
     windows, (_, axes), wide = slide(x, stencils), _windowed(x.shape, stencils), x.dtype.arithmetic
     if _are_few(stencils):
-        sums = reduce(add, [cast(tap, wide) for tap in _taps(windows, axes)])
+        sums = reduce(add, [cast(tap, wide) for tap in each_tap(windows, axes)])
     else:
         sums = total(cast(windows, wide), axes=axes)
     return cast(sums / (divisor or _counts(sums, stencils, counts_padding)), x.dtype)
@@ -256,7 +245,12 @@ def _average_pool_gradient(
         options = {"counts_padding": counts_padding, "divisor": divisor}
         return _kernel(grad, family=AveragePoolGradientSpec, stencils=stencils, gradient_order=order, **options)
     shares = cast(grad, grad.dtype.arithmetic) / (divisor or _counts(grad, stencils, counts_padding))
-    return cast(unslide(spread(shares, *_windowed(grad.shape, stencils)), stencils), grad.dtype)
+    windows = spread(shares, *_windowed(grad.shape, stencils))
+    if _are_small_tiles(stencils):  # or the reshape would copy them in row-major order
+        leading = grad.ndim - len(stencils)
+        pairs = [[axis] if axis < leading else [2 * axis - leading, 2 * axis - leading + 1] for axis in order]
+        windows = copy(windows, order=tuple(chain(*pairs)))
+    return cast(unslide(windows, stencils), grad.dtype)
 
 
 _average_pool.derivatives(
@@ -269,13 +263,39 @@ _average_pool.derivatives(
 @Op
 def uneven_average_pool(x: Tensor, *, sizes: tuple[int, ...]) -> Tensor:
     """Window t of n along an axis of length l runs from ⌊t·l / n⌋ up to ⌈(t + 1)·l / n⌉."""
-    pooled = cast(x, x.dtype.arithmetic)
-    for axis, count in enumerate(sizes, x.ndim - len(sizes)):
-        length, turns = x.shape[axis], reshape(positions(count, x.device), (count, 1))
-        starts, stops = turns * length // count, ((turns + 1) * length + count - 1) // count
-        places = starts + positions(-(-length // count) + 1, x.device)
-        trailing = (1,) * (x.ndim - 1 - axis)
-        windows = take_in_order(pooled, minimum(places, length - 1), axis=axis)
-        sums = total(where(reshape(places < stops, places.shape + trailing), windows, 0), axes=(axis + 1,))
-        pooled = sums / reshape(stops - starts, (count, *trailing))
-    return cast(pooled, x.dtype)
+    return cast(_window_sums(cast(x, x.dtype.arithmetic), sizes=sizes) / _window_areas(x, sizes), x.dtype)
+
+
+def _bounds(length: int, count: int, device: Device) -> tuple[Tensor, Tensor]:
+    turns = positions(count, device)
+    return turns * length // count, ((turns + 1) * length + count - 1) // count
+
+
+def _window_areas(x: Tensor, sizes: tuple[int, ...]) -> Tensor:
+    bounds = {axis: _bounds(x.shape[axis], count, x.device) for axis, count in enumerate(sizes, x.ndim - len(sizes))}
+    return reduce(mul, [along(stops - starts, axis, x.ndim) for axis, (starts, stops) in bounds.items()])
+
+
+@Op
+def _window_sums(x: Tensor, *, sizes: tuple[int, ...]) -> Tensor:
+    """Element i is in window t just if t is in window i of the sums from n back to l, so those are the transpose."""
+    axes = list(enumerate(sizes, x.ndim - len(sizes)))
+    for axis, count in (
+        axes if prod(sizes) <= prod(x.shape[-len(sizes) :]) else axes[::-1]
+    ):  # the last while it is small
+        length, (starts, stops) = x.shape[axis], _bounds(x.shape[axis], count, x.device)
+        longest = -(-(length + count - gcd(length, count)) // count)
+        places = reshape(starts, (count, 1)) + positions(longest, x.device)
+        is_inside = reshape(places < reshape(stops, (count, 1)), places.shape + (1,) * (x.ndim - 1 - axis))
+        windows = take_in_order(x, minimum(places, length - 1), axis=axis)
+        if longest > FEW_TAPS:
+            x = total(where(is_inside, windows, 0), axes=(axis + 1,))
+        else:
+            taps = zip(
+                *[each_tap(broadcast(each, windows.shape), (axis + 1,)) for each in (is_inside, windows)], strict=True
+            )
+            x = reduce(add, [where(inside, tap, 0) for inside, tap in taps])
+    return x
+
+
+_window_sums.derivatives(x=lambda grad, like, sizes: _window_sums(grad, sizes=like.layout.shape[-len(sizes) :]))

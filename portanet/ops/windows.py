@@ -1,6 +1,7 @@
 """Sliding windows as strided views (unfold), and their transpose (fold, or col2im), for convolution and pooling."""
 
 from collections.abc import Sequence
+from itertools import product
 from math import gcd
 from typing import NamedTuple, TypeAlias
 
@@ -12,6 +13,9 @@ from portanet.core.transfer import literal
 from portanet.layout import Layout, contiguous
 from portanet.ops.gathering import with_length
 from portanet.ops.primitives import cast, insert, part, ranges_of, reshape, select, zero
+
+FEW_TAPS = 9
+"""So many are combined one by one. That is a map, which fuses, and vectorises where so short a reduction would not."""
 
 
 class Stencil(NamedTuple):
@@ -49,6 +53,16 @@ def unslide(x: Tensor, stencils: Stencils) -> Tensor:
     for axis, stencil in enumerate(stencils, x.ndim - 2 * len(stencils)):
         x = _fold(x, axis=axis, stencil=stencil)
     return _crop_or_pad(x, [(stencil.before, stencil.length) for stencil in stencils], 0)
+
+
+def each_tap(windows: Tensor, axes: tuple[int, ...]) -> list[Tensor]:
+    """Each tap of all the windows, in row-major order."""
+    shape = tuple([length for axis, length in enumerate(windows.shape) if axis not in axes])
+    choices = [
+        [range(tap, tap + 1) for tap in range(length)] if axis in axes else [range(length)]
+        for axis, length in enumerate(windows.shape)
+    ]
+    return [reshape(select(windows, ranges=ranges), shape) for ranges in product(*choices)]
 
 
 def _crop_or_pad(x: Tensor, frames: Sequence[tuple[int, int]], padding: float) -> Tensor:

@@ -17,12 +17,12 @@ from portanet.ops.arithmetic import clip
 from portanet.ops.casting import stable_dtype
 from portanet.ops.faults import check
 from portanet.ops.floats import sign
-from portanet.ops.gathering import one_of, take_checked, with_length
+from portanet.ops.gathering import gather, one_of, take_checked, with_length
 from portanet.ops.logic import where
 from portanet.ops.operands import as_integer, as_real, as_tensor, on_device_of, result_dtype, unify
 from portanet.ops.operation import operation
 from portanet.ops.powers import exp, log, log1p, logaddexp
-from portanet.ops.primitives import along, broadcast, cast, positions_along, spread, total
+from portanet.ops.primitives import along, broadcast, cast, positions_along, reshape, spread, total
 from portanet.ops.reductions import largest
 from portanet.ops.views import fitted
 
@@ -426,7 +426,18 @@ class _Labels:
     def loss(self, name: str, nlls: Tensor) -> list[Tensor]:
         """The loss, and what a mean of class indices divides by."""
         losses = _weighted_nll(self.coefficients, nlls).sum(self.axis)
-        weights = None if self.is_soft else self._checked_weights(name)
+        return self._reduced(losses, None if self.is_soft else self._classes_and_weights(name)[1])
+
+    def picked_loss(self, name: str, log_probabilities: Tensor) -> list[Tensor]:
+        """`loss` for class indices without smoothing, from one element of each row."""
+        classes, weights = self._classes_and_weights(name)
+        picked = gather(log_probabilities, reshape(classes, with_length(self._shape, self.axis, 1)), axis=self.axis)
+        nlls = -cast(reshape(picked, classes.shape), self._working)
+        return self._reduced(
+            where(cast(self._target, int64) != self._ignored, _weighted_nll(weights, nlls), 0), weights
+        )
+
+    def _reduced(self, losses: Tensor, weights: Tensor | None) -> list[Tensor]:
         if self._reduction != "mean":
             return [losses if self._reduction == "none" else losses.sum()]
         if weights is None:
@@ -458,20 +469,20 @@ class _Labels:
         weights = broadcast(along(self._weight, self.axis, len(self._shape)), self._shape)
         return values * cast(weights, self._working)
 
-    def _checked_weights(self, name: str) -> Tensor:
-        """The weight of each row's target. A target that is neither a class nor ignored raises an IndexError later."""
+    def _classes_and_weights(self, name: str) -> tuple[Tensor, Tensor]:
+        """Each row's class and its weight. A target that is neither a class nor ignored raises an IndexError later."""
         labels = cast(self._target, int64)
         is_counted = labels != self._ignored
         classes = one_of(
             where(is_counted, labels, 0), count=self._shape[self.axis], things="classes", subject=f"{name}: the target"
         )
         if self._weight is None:
-            return cast(is_counted & (classes == labels), self._working)  # reading `classes` fuses the range check
-        return where(is_counted, cast(take_checked(self._weight, classes, axis=0), self._working), 0)
+            return classes, cast(is_counted & (classes == labels), self._working)  # which fuses the range check
+        return classes, where(is_counted, cast(take_checked(self._weight, classes, axis=0), self._working), 0)
 
 
 def _nll_loss(x: Tensor, target: Tensor, weight: Tensor | None, **options: Any) -> list[Tensor]:
-    return _Labels(x, target, weight, **options).loss("nll_loss", -cast(x, options["working"]))
+    return _Labels(x, target, weight, **options).picked_loss("nll_loss", x)
 
 
 def _nll_backward(

@@ -17,7 +17,7 @@ from portanet.engines.codegen import KernelWriter, Point, block, unravel
 from portanet.engines.optional_specs import ContractionSpec, PaddedContractionSpec, QuantizedMatmulSpec
 from portanet.engines.scalar import Load, Operand, ScalarProgram, Store
 from portanet.engines.specs import MatmulSpec
-from portanet.layout import Shape, Strides, reach
+from portanet.layout import Shape, Strides, coalesce, reach
 
 ProductSpec: TypeAlias = MatmulSpec | ContractionSpec | PaddedContractionSpec | QuantizedMatmulSpec
 
@@ -99,7 +99,8 @@ class Product(Results):
         super().__init__(spec.epilogue, spec.dtype, writer, -(-self.depth // self.span))
         a, b = spec.a.strides[len(self.batch) :], spec.b.strides[len(self.batch) :]
         self.a_nests = Nest("a_rows", rows, a[: len(rows)]), Nest("a_depth", depth, a[len(rows) :])
-        self.b_nests = Nest("b_depth", depth, b[: len(depth)]), Nest("b_columns", columns, b[len(depth) :])
+        b_depth, (b_steps,) = coalesce(depth, [b[: len(depth)]])  # filters are often contiguous where windows are not
+        self.b_nests = Nest("b_depth", b_depth, b_steps), Nest("b_columns", columns, b[len(depth) :])
         self._nests = {"row": self.a_nests[:1], "k": (self.a_nests[1], self.b_nests[0]), "column": self.b_nests[1:]}
         self._tables: dict[str, str] = {}  # by nest, the index that its table starts at
         self.a_is_k_major = _fast_axis(*self.a_nests) == _COLUMNS

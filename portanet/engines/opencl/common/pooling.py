@@ -23,7 +23,8 @@ def kernel(schedule: Schedule[KernelSource], spec: PoolSpec, *, vectorize: bool)
     """With `vectorize`, a vector holds several channels, if those are last in memory."""
     is_gradient = isinstance(spec, MaxPoolGradientSpec | AveragePoolGradientSpec)
     result = Layout(spec.shape, spec.images.strides) if is_gradient else Layout(spec.pooled_shape, spec.pooled.strides)
-    order, dtype = result.order, spec.images.dtype.arithmetic  # work-items follow memory, wherever the channels lie
+    order = tuple(sorted(result.order, key=lambda axis: result.shape[axis] > 1))  # work-items follow memory
+    dtype = spec.images.dtype.arithmetic
 
     def body(writer: KernelWriter, point: Point) -> list[str]:
         image, channel, row, column = (point.coordinates[order.index(axis)] for axis in range(4))

@@ -14,13 +14,15 @@ from portanet.layout import round_up
 _WAKING_A_THREAD = 1 << 18
 _A_SECOND_PASS = 1 << 20
 _PACKING_A_NUMBER = 32
-_READING_ALONG_A_ROW, _READING_DOWN_A_COLUMN = 6, 24
+_READING_ALONG_A_ROW, _READING_DOWN_A_COLUMN = 6, 16
 _ADDING_A_PART = 48
 
+_WORTH_A_NARROW_KERNEL = 1 << 21  # multiply-adds
 _STRAGGLING = 7  # cores never keep in step, so the last one ends about a seventh of a block late
 _MOST_SCRATCH_BYTES = 256 << 10
 _LONGEST_TABLE = 1024  # of a convolution's offsets
 _MAX_SLAB_DOWN_COLUMNS = 128
+_GROUP_ROWS = 48  # of A, packed at once down its columns: whole tiles, and whole cache lines
 _SUMS_IN_FLIGHT = 8  # fewer independent sums do not hide the latency of a multiply-add
 _PAGE, CACHE_LINE = 4096, 64
 _SHORTEST_CHUNK = 4
@@ -75,15 +77,20 @@ class Blocking:
 
     def __post_init__(self) -> None:
         itemsize = self.product.sum_dtype.itemsize
+        work = prod(self.product.spec.epilogue.shape) * self.product.depth
         self._lanes = self.vector_bytes // itemsize
+        if work >= _WORTH_A_NARROW_KERNEL and not self.product.spec.sizes_vary:  # or B is packed a number at a time
+            self._lanes = min(self._lanes, max(1 << (self.product.columns - 1).bit_length(), 4))
         self._converts_a = self.product.spec.a.dtype is not self.product.sum_dtype
         self._tile_rows, self._tile_vectors = self._register_tile()
         room = min(self.local_memory, _MOST_SCRATCH_BYTES) // itemsize
         self._max_slab = self.tiles.depth if room >= 1 << 15 else 32
         if not self.product.a_is_k_major:  # micropanels then share cache lines, which must last until the next
             self._max_slab = min(self._max_slab, _MAX_SLAB_DOWN_COLUMNS)
-        self._scratch = room - self._max_slab * round_up(self._tile_rows, self._lanes)
-        work = prod(self.product.spec.epilogue.shape) * self.product.depth
+        self._group_rows = self._tile_rows * (
+            1 if self.product.a_is_k_major else max(_GROUP_ROWS // self._tile_rows, 1)
+        )
+        self._scratch = room - self._max_slab * round_up(self._group_rows, self._lanes)
         self._cores = min(self.compute_units, max(1, work // _WAKING_A_THREAD))
 
     def best_span(self) -> int:
@@ -109,8 +116,8 @@ class Blocking:
         prefetches = [f"PREFETCH({address});" for address in product.epilogue_addresses("column")]
         chunks = self._chunks(block, len(prefetches))
         lines = -(-_PREFETCHES_PER_TILE // chunks)
-        is_flat = not any(map(product.is_nested, ("row", "k", "column")))
-        padding = round_up(self._tile_rows, lanes)  # a packed vector may reach past the last row
+        a_is_flat, b_is_flat = (all(nest.is_flat for nest in each) for each in (product.a_nests, product.b_nests))
+        padding = round_up(self._group_rows, lanes)  # a packed vector may reach past the last row
         text = fill(
             template("cpu/matmul"),
             tabulate_block=product.tabulate("row", "top", "height + PADDED_ROWS", _LONGEST_TABLE + padding)
@@ -125,6 +132,7 @@ class Blocking:
             constants=constants(
                 LANES=lanes,
                 TILE_ROWS=self._tile_rows,
+                GROUP_ROWS=self._group_rows,
                 TILE_VECTORS=self._tile_vectors,
                 MAX_SLAB=self._max_slab,
                 SCRATCH=self._scratch,
@@ -132,8 +140,8 @@ class Blocking:
                 CHUNKS=chunks,
                 K_UNROLL=1 if self._tile_rows * self._tile_vectors >= 16 else 4,  # or a large tile spills on PoCL
                 CACHE_LINE=CACHE_LINE // product.sum_dtype.itemsize,
-                A_PREFETCHES=lines if is_flat and not self._converts_a and product.a_is_k_major else 0,
-                B_PREFETCHES=lines if is_flat else 0,
+                A_PREFETCHES=lines if a_is_flat and not self._converts_a else 0,
+                B_PREFETCHES=lines if b_is_flat else 0,
                 A_K_MAJOR=product.a_is_k_major,
                 B_K_MAJOR=product.b_is_k_major,
             ),
@@ -160,7 +168,8 @@ class Blocking:
         # Each row of a tile costs a load, so of tiles with equal padding the widest is best.
         vectors = min(range(1, widest + 1), key=lambda vectors: round_up(columns, vectors) * (1 + 0.25 / vectors**2))
         tallest = max(most_rows, min(most_rows * widest // vectors, _SUMS_IN_FLIGHT))
-        return -(-product.rows // -(-product.rows // tallest)), vectors
+        heights = [-(-product.rows // -(-product.rows // most)) for most in (tallest, tallest - 1)]
+        return min(heights, key=lambda height: round_up(product.rows, height) * (1 + 1 / height)), vectors
 
     def _chunks(self, block: _Block, epilogue_arrays: int) -> int:
         """How often the microkernel stops to prefetch: for each row of a tile, or with many arrays, each vector."""
@@ -188,9 +197,7 @@ class Blocking:
             fewest = -(-total // (longest // unit * unit))
             return [round_up(-(-total // count), unit) for count in range(fewest, fewest + 3 * self._cores + 1)]
 
-        # If the depth needs several slabs anyway, columns of A are read faster in shorter ones.
-        deepest = self._max_slab if product.a_is_k_major or span <= self._max_slab else self._max_slab // 2
-        depth = even_parts(span, deepest, self._lanes)[0]
+        depth = even_parts(span, self._max_slab, self._lanes)[0]
         is_one_slab = depth >= span
 
         def widest(rows: int) -> int:

@@ -32,7 +32,7 @@ typedef $vector vector;
 enum {
     $constants
     TILE_COLUMNS = TILE_VECTORS * LANES,
-    PADDED_ROWS = (TILE_ROWS + LANES - 1) / LANES * LANES,
+    PADDED_ROWS = (GROUP_ROWS + LANES - 1) / LANES * LANES,
     A_ROW_STEP = A_K_MAJOR ? MAX_SLAB : 1,
     A_DEPTH_STEP = A_K_MAJOR ? 1 : PADDED_ROWS,
 };
@@ -49,7 +49,7 @@ __local number scratch[SCRATCH] __attribute__((aligned(64)));
     UNROLL for (int j = 0; j < TILE_VECTORS; j++) b[j] = vload$n(j, b_panel + k * TILE_COLUMNS); \
     UNROLL for (int i = 0; i < TILE_ROWS; i++) {                                                 \
         const vector a = (vector)(A_IN_PLACE ? a_starts[i][A_OFFSET(front + k)]                  \
-                                             : a_panel[i * A_ROW_STEP + k * A_DEPTH_STEP]);      \
+                                             : a_tile[i * A_ROW_STEP + k * A_DEPTH_STEP]);       \
         UNROLL for (int j = 0; j < TILE_VECTORS; j++) tile[i][j] = $multiply_add;                \
     }                                                                                            \
 }
@@ -93,22 +93,29 @@ for (index_t front = start; front < stop; front += $block_depth) {
             *B_PANEL(k, c) = B(front + k, min(left + c, columns - 1));
 
     int b_outer = 0, b_inner = 0;  // how far B's next slab has been prefetched. The inner axis is the contiguous one.
+    uint a_prefetched;
     for (int r = 0; r < height; r += TILE_ROWS) {
-        uint a_prefetched = 0;
         // Pack A, keeping its contiguous axis contiguous. If it is read in place, its loads overlap the arithmetic.
-        int packed = A_IN_PLACE ? slab : 0;
-        if (A_K_MAJOR) {
-            for (; packed + LANES <= slab; packed += LANES)
-                UNROLL for (int i = 0; i < TILE_ROWS; i++)
-                    vstore$n(A_RUN(min(top + r + i, rows - 1), front + packed), 0, &a_panel[i * A_ROW_STEP + packed]);
-        } else if (top + r + PADDED_ROWS <= rows) {
-            for (; packed < slab; packed++)
-                UNROLL for (int i = 0; i < PADDED_ROWS; i += LANES)
-                    vstore$n(A_RUN(top + r + i, front + packed), 0, &a_panel[packed * PADDED_ROWS + i]);
+        // Down its columns, a group of micropanels is packed at once, so that each cache line is fetched once.
+        const int in_group = r % GROUP_ROWS, group_height = min((int)GROUP_ROWS, (height - r + TILE_ROWS - 1) / TILE_ROWS * TILE_ROWS);
+        if (!A_IN_PLACE && in_group == 0) {
+            const int packed_depth = A_K_MAJOR ? slab / LANES * LANES : slab;
+            const int packed_rows = A_K_MAJOR ? TILE_ROWS : min(rows - top - r, (index_t)group_height + LANES - 1) / LANES * LANES;
+            if (A_K_MAJOR) {
+                for (int k = 0; k < packed_depth; k += LANES)
+                    UNROLL for (int i = 0; i < TILE_ROWS; i++)
+                        vstore$n(A_RUN(min(top + r + i, rows - 1), front + k), 0, &a_panel[i * A_ROW_STEP + k]);
+            } else {
+                for (int k = 0; k < slab; k++)
+                    UNROLL for (int i = 0; i < PADDED_ROWS; i += LANES)
+                        if (i < packed_rows) vstore$n(A_RUN(top + r + i, front + k), 0, &a_panel[k * PADDED_ROWS + i]);
+            }
+            for (int i = A_K_MAJOR ? 0 : packed_rows; i < group_height; i++)
+                for (int k = A_K_MAJOR ? packed_depth : 0; k < slab; k++)
+                    a_panel[i * A_ROW_STEP + k * A_DEPTH_STEP] = A(min(top + r + i, rows - 1), front + k);
         }
-        for (; packed < slab; packed++)
-            for (int i = 0; i < TILE_ROWS; i++)
-                a_panel[i * A_ROW_STEP + packed * A_DEPTH_STEP] = A(min(top + r + i, rows - 1), front + packed);
+        __local const number *a_tile = a_panel + in_group;
+        if (in_group == 0) a_prefetched = 0;
 
         const int sums_row = $span > $block_depth ? r : 0;  // with one slab, every row of tiles reuses one place
         for (int c = 0; c < width; c += TILE_COLUMNS) {
@@ -139,10 +146,11 @@ for (index_t front = start; front < stop; front += $block_depth) {
                         if (b_inner >= (B_K_MAJOR ? slab : width)) b_inner = 0, b_outer++;
                     }
                 }
-                UNROLL for (int i = 0; i < A_PREFETCHES; i++, a_prefetched++) {  // prefetch A's next micropanel
-                    const index_t row = min(top + r + TILE_ROWS + a_prefetched % TILE_ROWS, rows - 1);
-                    const index_t k = a_prefetched / TILE_ROWS * CACHE_LINE;
-                    if (k < slab) PREFETCH(A_ROW(row) + A_OFFSET(front + k));
+                UNROLL for (int i = 0; i < A_PREFETCHES; i++, a_prefetched++) {  // prefetch A's next group
+                    const uint lines = A_K_MAJOR ? TILE_ROWS : (GROUP_ROWS + CACHE_LINE - 1) / CACHE_LINE;
+                    const index_t row = top + r - in_group + GROUP_ROWS + a_prefetched % lines * (A_K_MAJOR ? 1 : CACHE_LINE);
+                    const index_t k = a_prefetched / lines * (A_K_MAJOR ? CACHE_LINE : 1);
+                    if (k < slab) PREFETCH(A_ROW(min(row, rows - 1)) + A_OFFSET(front + k));
                 }
 
                 // Unrolled by hand, with leftover steps passed on to the next chunk. The compiler's unrolling would
