@@ -9,8 +9,10 @@ In memory, images are channels last (NHWC) and weights features last (HWIO), wha
 a few contiguous runs, and the ops after a convolution vectorise over channels however small the image is.
 """
 
+from collections.abc import Iterator
 from functools import partial, reduce
-from math import prod
+from itertools import product
+from math import gcd, prod
 from operator import add
 
 from portanet.compiler import nodes
@@ -24,6 +26,7 @@ from portanet.ops.primitives import (
     arranged,
     broadcast,
     cast,
+    insert,
     merge_examples,
     order_of,
     permute,
@@ -34,6 +37,8 @@ from portanet.ops.primitives import (
 )
 from portanet.ops.products import Windows, contract, contract_padded
 from portanet.ops.windows import FEW_TAPS, Stencil, Stencils, each_tap, slide, unslide
+
+_FEWEST_CHANNELS_FOR_PHASES, _MOST_PHASES = 16, 8  # or col2im, which has one wide product, is faster
 
 
 def weight_order(ndim: int) -> Axes:
@@ -68,6 +73,14 @@ def convolve_transposed(y: Tensor, weight: Tensor, bias: Tensor, *, stencils: St
         flipped_weight = reshape(flipped_weight, (groups * group_channels, features // groups, *taps))
         return convolve(y, flipped_weight, bias, stencils=tuple(map(_reversed, stencils)), groups=groups)
 
+    overlaps = any(stencil.taps > stencil.stride for stencil in stencils)
+    if (
+        overlaps
+        and group_channels >= _FEWEST_CHANNELS_FOR_PHASES
+        and prod(each.stride for each in stencils) <= _MOST_PHASES
+    ):
+        return _phase_by_phase(y, weight, bias, stencils, groups)
+
     # A matrix product gives each window's contribution to each tap. col2im sums those, and only then are they rounded.
     wide = y.dtype.arithmetic
     filters = permute(cast(filters, wide), axes=(0, 1, *spatial, 2))
@@ -77,6 +90,27 @@ def convolve_transposed(y: Tensor, weight: Tensor, bias: Tensor, *, stencils: St
     columns = permute(columns, axes=(1, *paired, 0, columns.ndim - 1))
     x = unslide(_channels_first(reshape(columns, (*columns.shape[:-2], groups * group_channels))), stencils)
     return cast(x + along(bias, 1, x.ndim), y.dtype)
+
+
+def _phase_by_phase(y: Tensor, weight: Tensor, bias: Tensor, stencils: Stencils, groups: int) -> Tensor:
+    """Polyphase decomposition: the pixels that lie whole strides apart get some of the taps, with a stride of 1."""
+    x = broadcast(along(bias, 1, y.ndim), (len(y), len(bias), *[stencil.length for stencil in stencils]))
+    for phases in product(*map(_phases, stencils)):
+        pixels, taps, parts = zip(*phases, strict=True)
+        some_taps = select(weight, ranges=(*map(range, weight.shape[:2]), *taps))
+        piece = convolve_transposed(y, some_taps, bias, stencils=parts, groups=groups)
+        x = insert(x, piece, ranges=(*map(range, x.shape[:2]), *pixels), order=(0, *range(2, x.ndim), 1))
+    return x
+
+
+def _phases(whole: Stencil) -> Iterator[tuple[range, range, Stencil]]:
+    """For each phase that some tap reaches: its pixels, its taps, and how those slide over these."""
+    common = gcd(whole.stride, whole.dilation)
+    for first in range(min(whole.stride // common, whole.taps)):
+        shift, phase = divmod(first * whole.dilation - whole.before, whole.stride)
+        pixels, taps = range(phase, whole.length, whole.stride), range(first, whole.taps, whole.stride // common)
+        if pixels:
+            yield pixels, taps, Stencil(len(pixels), whole.windows, len(taps), 1, whole.dilation // common, -shift)
 
 
 @Op

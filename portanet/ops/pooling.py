@@ -4,8 +4,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import partial, reduce
 from itertools import chain
-from math import gcd, inf, prod
-from operator import mul
+from math import inf, prod
 
 from portanet.compiler import nodes
 from portanet.compiler.nodes import Node
@@ -25,7 +24,6 @@ from portanet.engines.device import Device
 from portanet.engines.scalar import Operand
 from portanet.layout import Axes, Shape, dense
 from portanet.ops.arithmetic import add, maximum, minimum
-from portanet.ops.gathering import take_in_order
 from portanet.ops.logic import where
 from portanet.ops.primitives import (
     along,
@@ -258,44 +256,3 @@ _average_pool.derivatives(
         grad, stencils=stencils, counts_padding=counts_padding, divisor=divisor, order=like.layout.order
     )
 )
-
-
-@Op
-def uneven_average_pool(x: Tensor, *, sizes: tuple[int, ...]) -> Tensor:
-    """Window t of n along an axis of length l runs from ⌊t·l / n⌋ up to ⌈(t + 1)·l / n⌉."""
-    return cast(_window_sums(cast(x, x.dtype.arithmetic), sizes=sizes) / _window_areas(x, sizes), x.dtype)
-
-
-def _bounds(length: int, count: int, device: Device) -> tuple[Tensor, Tensor]:
-    turns = positions(count, device)
-    return turns * length // count, ((turns + 1) * length + count - 1) // count
-
-
-def _window_areas(x: Tensor, sizes: tuple[int, ...]) -> Tensor:
-    bounds = {axis: _bounds(x.shape[axis], count, x.device) for axis, count in enumerate(sizes, x.ndim - len(sizes))}
-    return reduce(mul, [along(stops - starts, axis, x.ndim) for axis, (starts, stops) in bounds.items()])
-
-
-@Op
-def _window_sums(x: Tensor, *, sizes: tuple[int, ...]) -> Tensor:
-    """Element i is in window t just if t is in window i of the sums from n back to l, so those are the transpose."""
-    axes = list(enumerate(sizes, x.ndim - len(sizes)))
-    for axis, count in (
-        axes if prod(sizes) <= prod(x.shape[-len(sizes) :]) else axes[::-1]
-    ):  # the last while it is small
-        length, (starts, stops) = x.shape[axis], _bounds(x.shape[axis], count, x.device)
-        longest = -(-(length + count - gcd(length, count)) // count)
-        places = reshape(starts, (count, 1)) + positions(longest, x.device)
-        is_inside = reshape(places < reshape(stops, (count, 1)), places.shape + (1,) * (x.ndim - 1 - axis))
-        windows = take_in_order(x, minimum(places, length - 1), axis=axis)
-        if longest > FEW_TAPS:
-            x = total(where(is_inside, windows, 0), axes=(axis + 1,))
-        else:
-            taps = zip(
-                *[each_tap(broadcast(each, windows.shape), (axis + 1,)) for each in (is_inside, windows)], strict=True
-            )
-            x = reduce(add, [where(inside, tap, 0) for inside, tap in taps])
-    return x
-
-
-_window_sums.derivatives(x=lambda grad, like, sizes: _window_sums(grad, sizes=like.layout.shape[-len(sizes) :]))

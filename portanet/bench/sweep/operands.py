@@ -97,7 +97,7 @@ class Operands:
         """That of the first operand, from a cotangent that lies in memory as the result does."""
         leaves = [each for each in self._made.values() if each.requires_grad]
         if "cotangent" not in self._made:
-            self._made["cotangent"] = self.library.cos(3 * result.detach())
+            self._made["cotangent"] = 0 * result.detach() + self.normal(tuple(result.shape), 3, is_fixed=True)
         result.backward(self._made["cotangent"])
         gradient = leaves[0].grad
         for each in leaves:
@@ -110,7 +110,7 @@ class Operands:
             order = list(range(array.ndim))
             if self._layout == "transposed" and array.ndim > 1:  # a matrix by columns, and an image channels last
                 order.append(order.pop(min(array.ndim - 2, 1)))
-            tensor = self._framework.put(np.ascontiguousarray(array.transpose(order)))
+            tensor = self._framework.put(np.array(array.transpose(order), order="C"))
             tensor = tensor.permute(*np.argsort(order).tolist())
             self._made[key] = tensor.requires_grad_(self._is_backward and array.dtype.kind == "f" and not is_fixed)
         return self._made[key]

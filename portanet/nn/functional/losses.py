@@ -41,6 +41,7 @@ __all__ = [
 Reduction: TypeAlias = Literal["mean", "sum", "none"]
 KLReduction: TypeAlias = Reduction | Literal["batchmean"]
 
+_MOST_CLASSES_COMPARED = 64  # in nll_loss: with more, a gather repays its launches
 _LEAST_LOG, _LEAST_VARIANCE = -100.0, 1e-12  # PyTorch's floors in binary_cross_entropy and in its derivative
 
 
@@ -482,7 +483,10 @@ class _Labels:
 
 
 def _nll_loss(x: Tensor, target: Tensor, weight: Tensor | None, **options: Any) -> list[Tensor]:
-    return _Labels(x, target, weight, **options).picked_loss("nll_loss", x)
+    labels = _Labels(x, target, weight, **options)
+    if x.shape[labels.axis] > _MOST_CLASSES_COMPARED:
+        return labels.picked_loss("nll_loss", x)
+    return labels.loss("nll_loss", -cast(x, options["working"]))
 
 
 def _nll_backward(

@@ -1,0 +1,72 @@
+"""Average pooling to a size that does not divide the image's, so that windows differ in length and may overlap."""
+
+from functools import reduce
+from math import prod
+from operator import mul
+
+from portanet.core.dispatch import Op
+from portanet.core.tensor import Tensor
+from portanet.engines.device import Device
+from portanet.ops.arithmetic import add, minimum
+from portanet.ops.gathering import take_in_order
+from portanet.ops.joining import join
+from portanet.ops.logic import where
+from portanet.ops.primitives import (
+    along,
+    arranged,
+    cast,
+    kept_shape,
+    part,
+    positions,
+    reshape,
+    total,
+)
+from portanet.ops.windows import FEW_TAPS
+
+
+@Op
+def uneven_average_pool(x: Tensor, *, sizes: tuple[int, ...]) -> Tensor:
+    """Window t of n along an axis of length l runs from ⌊t·l / n⌋ up to ⌈(t + 1)·l / n⌉."""
+    return cast(_window_sums(cast(x, x.dtype.arithmetic), sizes=sizes) / _window_areas(x, sizes), x.dtype)
+
+
+def _bounds(length: int, count: int, device: Device) -> tuple[Tensor, Tensor]:
+    turns = positions(count, device)
+    return turns * length // count, ((turns + 1) * length + count - 1) // count
+
+
+def _window_areas(x: Tensor, sizes: tuple[int, ...]) -> Tensor:
+    bounds = {axis: _bounds(x.shape[axis], count, x.device) for axis, count in enumerate(sizes, x.ndim - len(sizes))}
+    return reduce(mul, [along(stops - starts, axis, x.ndim) for axis, (starts, stops) in bounds.items()])
+
+
+@Op
+def _window_sums(x: Tensor, *, sizes: tuple[int, ...]) -> Tensor:
+    """Element i is in window t just if t is in window i of the sums from n back to l, so those are the transpose."""
+    axes = list(enumerate(sizes, x.ndim - len(sizes)))
+    is_shrinking = prod(sizes) <= prod(x.shape[-len(sizes) :])
+    for axis, count in (
+        axes if is_shrinking else axes[::-1]
+    ):  # the last axis is the slow one, so it goes while x is small
+        x = _window_sums_along(x, axis, count)
+    return x
+
+
+def _window_sums_along(x: Tensor, axis: int, count: int) -> Tensor:
+    length = x.shape[axis]
+    if count <= min(length, FEW_TAPS):
+        windows = [part(x, axis, slice(t * length // count, -(-(t + 1) * length // count))) for t in range(count)]
+        return join([reshape(total(each, axes=(axis,)), kept_shape(x.shape, (axis,))) for each in windows], axis)
+    starts, stops = (along(each, axis, x.ndim) for each in _bounds(length, count, x.device))
+    if length <= FEW_TAPS:
+        return reduce(
+            add, [where((starts <= i) & (i < stops), part(x, axis, slice(i, i + 1)), 0) for i in range(length)]
+        )
+    places = reshape(starts, (count, 1)) + positions(-(-length // count) + 1, x.device)
+    is_inside = reshape(places < reshape(stops, (count, 1)), places.shape + (1,) * (x.ndim - 1 - axis))
+    return total(where(is_inside, take_in_order(x, minimum(places, length - 1), axis=axis), 0), axes=(axis + 1,))
+
+
+_window_sums.derivatives(
+    x=lambda grad, like, sizes: _window_sums(arranged(grad, like.layout.order), sizes=like.layout.shape[-len(sizes) :])
+)
