@@ -6,6 +6,7 @@ from portanet.core.tensor import Tensor
 from portanet.errors import ArgumentError
 from portanet.nn.functional.geometry import Sizes, as_given, batched, per_axis, stencil
 from portanet.ops import pooling
+from portanet.ops.adaptive_pooling import uneven_average_pool
 from portanet.ops.operands import as_tensor, require
 from portanet.ops.operation import operation
 from portanet.ops.pointwise import FLOATS, NUMBERS
@@ -170,7 +171,7 @@ def _adaptive_pool(name: str, count: int, input: Tensor, output_size: int | Sequ
     )
     sizes = per_axis(name, "output_size", given, count)
     if any(length % size for length, size in zip(lengths, sizes, strict=True)):
-        return as_given(pooling.uneven_average_pool(x, sizes=sizes), input)
+        return as_given(uneven_average_pool(x, sizes=sizes), input)
     stencils = [
         Stencil(length, size, length // size, length // size) for length, size in zip(lengths, sizes, strict=True)
     ]
