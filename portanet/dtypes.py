@@ -1,6 +1,8 @@
 """The element types, and how two of them combine."""
 
+from functools import lru_cache
 from importlib import import_module
+from operator import attrgetter
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -87,8 +89,6 @@ ALL = (bool_, int8, int16, int32, int64, uint8, uint16, uint32, uint64, float16,
 _BY_NAME = {dtype.name: dtype for dtype in ALL}
 _PYTHON_TYPES: dict[type, DType] = {bool: bool_, int: int64, float: float32}
 
-_BY_NUMPY = {dtype.numpy: dtype for dtype in _BY_NAME.values()}
-
 DTypeLike: TypeAlias = DType | str | np.dtype[Any] | type
 
 
@@ -96,17 +96,18 @@ class UnknownDTypeError(DTypeError):
     """Something that should name a dtype does not."""
 
 
+_name_of = lru_cache(maxsize=64)(attrgetter("name"))  # NumPy takes microseconds to work it out
+
+
 def as_dtype(like: DTypeLike) -> DType:
     """The dtype that a name, a NumPy dtype or a Python number type stands for."""
     if isinstance(like, DType):
         return like
-    if isinstance(like, np.dtype) and like in _BY_NUMPY:  # NumPy works out a dtype's name anew each time
-        return _BY_NUMPY[like]
     if isinstance(like, type):
         if like in _PYTHON_TYPES:
             return _PYTHON_TYPES[like]
         like = np.dtype(like)
-    name = like.name if isinstance(like, np.dtype) else like
+    name = _name_of(like) if isinstance(like, np.dtype) else like
     if not isinstance(name, str) or name not in _BY_NAME:
         raise UnknownDTypeError(f"{name!r} is not a portanet dtype; use one of: {', '.join(_BY_NAME)}")
     return _BY_NAME[name]
