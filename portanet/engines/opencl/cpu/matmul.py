@@ -114,8 +114,8 @@ class Blocking:
         block = self._best_block(product.span)
         epilogue = epilogue_of_a_row(product, lanes)
         prefetches = [f"PREFETCH({address});" for address in product.epilogue_addresses("column")]
-        chunks = self._chunks(block, len(prefetches))
-        lines = -(-_PREFETCHES_PER_TILE // chunks)
+        b_lines = self._b_lines_per_tile(block)
+        chunks = self._chunks(block, is_busy=len(prefetches) > 2 or b_lines > 2 * _PREFETCHES_PER_TILE)
         a_is_flat, b_is_flat = (all(nest.is_flat for nest in each) for each in (product.a_nests, product.b_nests))
         padding = round_up(self._group_rows, lanes)  # a packed vector may reach past the last row
         text = fill(
@@ -140,8 +140,8 @@ class Blocking:
                 CHUNKS=chunks,
                 K_UNROLL=1 if self._tile_rows * self._tile_vectors >= 16 else 4,  # or a large tile spills on PoCL
                 CACHE_LINE=CACHE_LINE // product.sum_dtype.itemsize,
-                A_PREFETCHES=lines if a_is_flat and not self._converts_a else 0,
-                B_PREFETCHES=lines if b_is_flat else 0,
+                A_PREFETCHES=-(-_PREFETCHES_PER_TILE // chunks) if a_is_flat and not self._converts_a else 0,
+                B_PREFETCHES=-(-b_lines // chunks) if b_is_flat else 0,
                 A_K_MAJOR=product.a_is_k_major,
                 B_K_MAJOR=product.b_is_k_major,
             ),
@@ -171,11 +171,18 @@ class Blocking:
         heights = [-(-product.rows // -(-product.rows // most)) for most in (tallest, tallest - 1)]
         return min(heights, key=lambda height: round_up(product.rows, height) * (1 + 1 / height)), vectors
 
-    def _chunks(self, block: _Block, epilogue_arrays: int) -> int:
-        """How often the microkernel stops to prefetch: for each row of a tile, or with many arrays, each vector."""
+    def _b_lines_per_tile(self, block: _Block) -> int:
+        """How many cache lines to prefetch, so that B's next slab is all there after this one's few rows of tiles."""
+        if not self.product.writer.specialize:
+            return _PREFETCHES_PER_TILE
+        lines = block.depth * self._tile_vectors * self._lanes * self.product.sum_dtype.itemsize // CACHE_LINE
+        return min(-(-lines * self._tile_rows // block.rows), block.depth)
+
+    def _chunks(self, block: _Block, *, is_busy: bool) -> int:
+        """How often the microkernel stops to prefetch: for each row of a tile, or with much to fetch, each vector."""
         if not self.product.writer.specialize:
             return self._tile_rows
-        wanted = [self._tile_rows * self._tile_vectors] * (epilogue_arrays > 2) + [self._tile_rows]
+        wanted = [self._tile_rows * self._tile_vectors] * is_busy + [self._tile_rows]
         return next((chunks for chunks in wanted if block.depth >= chunks * _SHORTEST_CHUNK), 1)
 
     def _reads_a_in_place(self, block: _Block) -> bool:

@@ -92,7 +92,11 @@ for (index_t front = start; front < stop; front += $block_depth) {
         for (int c = B_K_MAJOR ? 0 : vector_width; c < padded_width; c++)
             *B_PANEL(k, c) = B(front + k, min(left + c, columns - 1));
 
-    int b_outer = 0, b_inner = 0;  // how far B's next slab has been prefetched. The inner axis is the contiguous one.
+    // B's next slab, which may be the next block's first, and how far it has been prefetched. The inner axis is the
+    // contiguous one.
+    const bool is_last = front + slab == stop;
+    const index_t next_front = is_last ? start : front + slab, next_left = is_last ? left + width : left;
+    int b_outer = next_left < columns ? 0 : INT_MAX, b_inner = 0;
     uint a_prefetched;
     for (int r = 0; r < height; r += TILE_ROWS) {
         // Pack A, keeping its contiguous axis contiguous. If it is read in place, its loads overlap the arithmetic.
@@ -129,22 +133,20 @@ for (index_t front = start; front < stop; front += $block_depth) {
             // asked for all at once, they would hold up the loads that are needed now.
             long k = 0;
             _Pragma("unroll 1") for (long chunk = 0; chunk < CHUNKS; chunk++) {
-                if (front + slab == stop) {  // prefetch what the epilogue will read and write for this tile
+                if (is_last) {  // prefetch what the epilogue will read and write for this tile
                     UNROLL for (uint i = 0; i < TILE_ROWS * TILE_VECTORS / CHUNKS; i++) {
                         const uint place = chunk * (TILE_ROWS * TILE_VECTORS / CHUNKS) + i;
                         const index_t row = min(top + r + place / TILE_VECTORS, rows - 1);
                         const index_t column = left + c + place % TILE_VECTORS * LANES;
                         $prefetch_epilogue
                     }
-                } else {  // prefetch B's next slab
-                    UNROLL for (int i = 0; i < B_PREFETCHES; i++) {
-                        if (b_outer == (B_K_MAJOR ? width : slab)) break;
-                        const index_t k = front + slab + (B_K_MAJOR ? b_inner : b_outer);
-                        const index_t column = left + (B_K_MAJOR ? b_outer : b_inner);
-                        PREFETCH($b_address);
-                        b_inner += CACHE_LINE;
-                        if (b_inner >= (B_K_MAJOR ? slab : width)) b_inner = 0, b_outer++;
-                    }
+                }
+                _Pragma("unroll 1") for (int i = 0; i < B_PREFETCHES && b_outer < (B_K_MAJOR ? width : slab); i++) {
+                    const index_t k = next_front + (B_K_MAJOR ? b_inner : b_outer);
+                    const index_t column = next_left + (B_K_MAJOR ? b_outer : b_inner);
+                    PREFETCH($b_address);
+                    b_inner += CACHE_LINE;
+                    if (b_inner >= (B_K_MAJOR ? slab : width)) b_inner = 0, b_outer++;
                 }
                 UNROLL for (int i = 0; i < A_PREFETCHES; i++, a_prefetched++) {  // prefetch A's next group
                     const uint lines = A_K_MAJOR ? TILE_ROWS : (GROUP_ROWS + CACHE_LINE - 1) / CACHE_LINE;
@@ -168,7 +170,7 @@ for (index_t front = start; front < stop; front += $block_depth) {
         }
 
         // After the last slab, the fused epilogue finishes these rows while they are in the cache.
-        if (front + slab < stop) continue;
+        if (!is_last) continue;
         for (int i = 0; i < min((int)TILE_ROWS, height - r); i++) {
             const index_t row = top + r + i;
             __local const number *finished = SUMS(sums_row + i);
