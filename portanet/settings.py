@@ -53,12 +53,17 @@ def opencl_matrix_units() -> bool:
     return _SWITCH[_choice("PORTANET_OPENCL_MATRIX_UNITS", *_SWITCH) or "1"]
 
 
+def opencl_winograd() -> bool:
+    return _SWITCH[_choice("PORTANET_OPENCL_WINOGRAD", *_SWITCH) or "1"]
+
+
 def check() -> None:
     """Raise if a variable that engines read is not understood, which would otherwise look like a broken driver."""
     debug("kernels")
     opencl_schedule()
     opencl_subgroups()
     opencl_matrix_units()
+    opencl_winograd()
 
 
 def _choice(variable: str, *allowed: str) -> str | None:

@@ -18,7 +18,7 @@ from portanet.bench.frameworks import Place, opencl_device
 # Settings that change speed. Folders and addresses are left out, as the JSON is meant to be passed on.
 _VARIABLES = (
     "PORTANET_JIT", "PORTANET_OPENCL_MATRIX_UNITS", "PORTANET_OPENCL_SCHEDULE", "PORTANET_OPENCL_SUBGROUPS",
-    "PORTANET_PROFILE", "POCL_AFFINITY", "RUSTICL_ENABLE", "XLA_FLAGS",
+    "PORTANET_OPENCL_WINOGRAD", "PORTANET_PROFILE", "POCL_AFFINITY", "RUSTICL_ENABLE", "XLA_FLAGS",
 )  # fmt: skip
 
 

@@ -179,6 +179,13 @@ def test_scan_and_sort_lengths(subject: Subject, name: str) -> None:
         verify(subject, check_values, name, Call(noise(n, dtype=int32, domain=ties)))
 
 
+@pytest.mark.parametrize("name", ["topk"])
+def test_top_k_lengths(subject: Subject, name: str) -> None:
+    for n, k in (17, 16), (257, 1), (257, 24), (1025, 25), (4097, 300):
+        for values in noise(2, n, dtype=int32, domain=Domain(-99, 99, beyond="nothing")).values, np.arange(n)[None]:
+            verify(subject, check_values, name, Call(Input(values, int32), k))
+
+
 @pytest.mark.parametrize("name", ["take"])
 @pytest.mark.parametrize("dtype", [float32, int8, float16, int64], ids=str)
 def test_gather_sizes(subject: Subject, name: str, dtype: DType) -> None:
@@ -250,6 +257,7 @@ def test_convolution_sizes(subject: Subject, name: str, taps: int, settings: dic
         ("nn.functional.max_pool2d", {"kernel_size": 4, "stride": 2, "padding": 1, "ceil_mode": True}),
         ("nn.functional.avg_pool2d", {"kernel_size": 3, "stride": 1, "padding": 1, "count_include_pad": False}),
         ("nn.functional.adaptive_avg_pool2d", {"output_size": 1}),
+        ("nn.functional.adaptive_avg_pool2d", {"output_size": (3, 11)}),
     ],
     ids=str,
 )

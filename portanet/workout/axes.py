@@ -7,12 +7,12 @@ import numpy as np
 import portanet as pn
 from portanet.engines import KernelSpec, ScanSpec, SortSpec
 from portanet.nn import functional as F
-from portanet.workout.comparing import compare, exercise, whole_numbers, with_gradients
+from portanet.workout.comparing import compare, exercise, offers, whole_numbers, with_gradients
 
 
 def _over_a_tile(family: type[KernelSpec]) -> int:
     """A length that takes a family's kernels several passes. Its decomposition, of maps and gathers, needs less."""
-    return 2101 if family in pn.asarray(0).device.info.optional_families else 7
+    return 2101 if offers(family) else 7
 
 
 @exercise
@@ -45,7 +45,7 @@ def pooling() -> None:
             *with_gradients(partial(F.avg_pool1d, kernel_size=2, stride=1, padding=1, count_include_pad=False), x[0]),
         ]
 
-    compare(every_way, *whole_numbers((2, 4, 5, 3)))
+    compare(every_way, *whole_numbers((2, 4, 5, 17)))  # a CPU takes a vector of the channels, and then one
 
 
 @exercise

@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from numpy.typing import DTypeLike, NDArray
 
 import portanet as pn
+from portanet.engines import KernelSpec
 
 Array: TypeAlias = NDArray[Any]
 _Exercise = TypeVar("_Exercise", bound=Callable[[], None])
@@ -58,3 +59,7 @@ def with_gradients(function: Callable[..., pn.Tensor], *inputs: pn.Tensor) -> li
 
 def floats() -> list[pn.DType]:
     return [pn.float32, pn.float64] if pn.asarray(0).device.info.float64 else [pn.float32]
+
+
+def offers(family: type[KernelSpec]) -> bool:
+    return family in pn.asarray(0).device.info.optional_families

@@ -6,8 +6,9 @@ import numpy as np
 
 import portanet as pn
 from portanet import Tensor
+from portanet.engines import WinogradSpec
 from portanet.nn import functional as F
-from portanet.workout.comparing import compare, exercise, floats, whole_numbers, with_gradients
+from portanet.workout.comparing import compare, exercise, floats, offers, whole_numbers, with_gradients
 
 
 @exercise
@@ -85,3 +86,14 @@ def channels_last_convolutions() -> None:
         return with_gradients(partial(F.conv2d, padding=(1, 2), dilation=(1, 2)), x, weight)
 
     compare(with_padding, *whole_numbers((2, 3, 4, 4), (3, 2, 4, 8)))
+
+
+@exercise
+def winograd_convolutions() -> None:
+    """The last vectors of channels and of features are ragged, and so are the last patches."""
+
+    def with_padding(x: Tensor, weight: Tensor) -> list[Tensor]:
+        return with_gradients(partial(F.conv2d, padding=(1, 0)), x.permute(0, 3, 1, 2), weight.permute(3, 2, 0, 1))
+
+    channels = WinogradSpec.FEWEST + 1 if offers(WinogradSpec) else 1
+    compare(with_padding, *whole_numbers((1, 3, 5, channels), (3, 3, channels, channels + 1)))

@@ -264,7 +264,8 @@ def test_the_json_has_the_machine_the_figures_and_a_profile(capsys):
 def test_every_row_runs_and_agrees_with_pytorch_and_numpy(capsys, torch):
     fresh = {"startup", "footprint", "scaling", "lengths"}  # dozens of processes, so one row of each kind will do
     names = [
-        *(groups.GROUPS.keys() - fresh - {"ranks", "pytorch", "quantized"}),
+        *(groups.GROUPS.keys() - fresh - {"ranks", "pytorch", "quantized", "sweep"}),
+        "sweep-argmax",
         "decode-q4_0",
         "prompt-f16",
         "weights-q8_0",

@@ -22,8 +22,8 @@ from portanet.engines import (
     ScanSpec,
     SortSpec,
 )
-from portanet.engines.opencl.engine import OpenCLEngine
 from portanet.engines.opencl.common import pooling
+from portanet.engines.opencl.engine import OpenCLEngine
 from portanet.engines.opencl.runtime.queue import Runtime
 from portanet.models import GPT2, GPT2Config, Llama, LlamaConfig
 from portanet.nn import functional as F

@@ -4,10 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 
+import portanet as pn
 from portanet.engines import Combine, Evaluator, Kernel, RowSpec
 from portanet.engines.cpu.engine import CpuEngine
 from portanet.engines.evaluate import UFUNCS
+from portanet.engines.opencl.engine import OpenCLEngine
 from portanet.engines.opencl.gpu.schedule import GpuSchedule
+from portanet.workout.devices import use
 
 
 def gpu(compute_units, max_group_size=256):
@@ -35,3 +38,10 @@ class RowsInNumPy(CpuEngine):
 
         program._execute = with_combine
         return Kernel(spec.name, program)
+
+
+def on_schedule(schedule):
+    """This machine's OpenCL device, with another's schedule."""
+    engine = OpenCLEngine(pn.asarray(0).device.engine.device)
+    engine._schedule = replace(schedule, max_group_size=min(schedule.max_group_size, engine.device.max_work_group_size))
+    return use(engine)

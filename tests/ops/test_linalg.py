@@ -37,11 +37,16 @@ def test_blocked_derivatives(cpu):
     assert gradcheck(lambda a, b: pn.linalg.cholesky_solve(b, pn.cholesky((a + a.T) / 2)), a, b) < 1e-6
 
 
-def test_elimination_pivots(cpu):
-    a = rng.standard_normal((3, 70, 70))
+@pytest.mark.parametrize("size", [70, pytest.param(150, marks=pytest.mark.long)])
+def test_elimination_pivots(each_engine, size):
+    a = np.random.default_rng(size).standard_normal((3, size, size))
     a[:, 0, 0] = 0
     assert_allclose(pn.linalg.inv(pn.asarray(a)), np.linalg.inv(a), atol=1e-9)
     assert_allclose(pn.linalg.slogdet(pn.asarray(a)), np.linalg.slogdet(a), rtol=1e-12)
+    a[1, :, size - 3] = 0
+    assert pn.linalg.det(pn.asarray(a))[1] == 0
+    with pytest.raises(pn.linalg.LinAlgError, match=f"its column {size - 3} depends"):
+        pn.linalg.inv(pn.asarray(a))
 
 
 def test_errors_are_raised_at_the_call(engine):

@@ -15,6 +15,7 @@ from portanet.bench.sweep.operands import LAYOUTS, Operands
 from portanet.bench.sweep.ops import OPS, RANDOM, WITHOUT_GRADIENT
 from portanet.bench.training import REFERENCES
 
+TOLERANCE = 2e-3  # PyTorch too is that far off in a float32 product of millions
 _SLOWEST = 0.3
 _MOST_GROWTH = 40  # at ten times the size, which also leaves the caches. A quadratic op would take 100.
 _CALLS, _ENOUGH_SECONDS = 5, 0.1
@@ -29,7 +30,7 @@ def rows(shapes: Shapes) -> Iterator[Row]:
             label = layout + ", backward" * is_backward
             for ours, size in (label, elements), (f"{label}, ×10", 10 * elements):
                 task = partial(measure, name, layout, size, is_backward)
-                check = None if name in RANDOM else ResultCheck.like(partial(task, calls=0), 2e-3, REFERENCES)
+                check = None if name in RANDOM else ResultCheck.like(partial(task, calls=0), TOLERANCE, REFERENCES)
                 cases += [BenchCase(ours, "portanet", task, check), BenchCase(f"torch, {ours}", "torch", task, None)]
                 targets.append(Target(ours, "speed", _SLOWEST, [f"torch, {ours}"]))
             targets.append(Target(f"{label}, ×10", "cost", _MOST_GROWTH, [label]))

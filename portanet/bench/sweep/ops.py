@@ -25,7 +25,6 @@ _PYTORCH_NAMES = {
     "vecdot": "linalg.vecdot",
     "cholesky": "linalg.cholesky",
     "linalg.outer": "outer",
-    "linalg.trace": "trace",
     "linalg.cholesky_solve": "cholesky_solve",
     "unique_values": "unique",
 }
@@ -170,6 +169,7 @@ _alike("linalg: outer", lambda a: (a.normal(a.shape[:1]), a.normal(a.shape[1:], 
 _alike("cholesky", lambda a: (a.matrices(),))
 _alike("linalg: det inv", lambda a: (a.matrices(),))
 _alike("linalg: cholesky_solve solve", lambda a: (a.matrices(), a.matrices(1)))
+_add("trace", lambda a: (a.library.linalg if a.is_ours else a.library).trace(a.x))
 _add("slogdet", lambda a: a.library.linalg.slogdet(a.matrices())[1])
 _unlike("tensordot", lambda pn, a: pn.tensordot(a.x, a.y), lambda torch, a: torch.tensordot(a.x, a.y))
 _unlike(

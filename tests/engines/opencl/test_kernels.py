@@ -22,14 +22,7 @@ from portanet.engines.scalar import PRIMITIVES, Apply, Instruction, ScalarProgra
 from portanet.nn import functional as F
 from portanet.workout.comparing import whole_numbers, with_gradients
 from portanet.workout.devices import use
-from tests.helpers.engines import gpu
-
-
-def on_schedule(schedule):
-    """This machine's OpenCL device, with another's schedule."""
-    engine = OpenCLEngine(pn.asarray(0).device.engine.device)
-    engine._schedule = replace(schedule, max_group_size=min(schedule.max_group_size, engine.device.max_work_group_size))
-    return use(engine)
+from tests.helpers.engines import gpu, on_schedule
 
 
 @pytest.mark.long

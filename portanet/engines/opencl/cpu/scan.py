@@ -21,7 +21,9 @@ _ELEMENTS_IN_L1 = 2048
 def kernel(cpu: CpuSchedule, spec: ScanSpec) -> KernelSource:
     lines, dtype = Lines.along(spec.axis, spec.shape, spec.source, spec.out), spec.out.dtype.arithmetic
     writer, (source, out), nothing = cpu.writer(spec), lines.operands, identity(spec.reduction, dtype)
-    lanes = min(cpu.lanes, 1 << (lines.batch[-1].bit_length() - 1)) if lines.rows_adjoin else 1
+    lanes = cpu.lanes if lines.rows_adjoin else 1
+    if not spec.sizes_vary:  # a few rows still share a vector, since each addition waits for the last
+        lanes = min(lanes, 1 << (lines.batch[-1].bit_length() - 1))
     share = round_up(cpu.share_of(lines.rows, cost=lines.length), lanes)
     block_rows, chunk = min(share, MOST_ROWS_IN_A_BLOCK), LONGEST_RUNNING_SUM
     if lines.rows_adjoin:

@@ -1,8 +1,9 @@
 """The schedule for CPU devices: a few large work-items, each a thread, and explicit vectors."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import isqrt, prod
 
+from portanet import settings
 from portanet.engines.axis_specs import PoolSpec, ScanSpec, SortSpec
 from portanet.engines.codegen import Body, KernelWriter, Pass, Point, Rows, walk
 from portanet.engines.opencl.common import pooling
@@ -59,7 +60,7 @@ class CpuSchedule(OpenCLSchedule):
 
     @property
     def families(self) -> frozenset[type[KernelSpec]]:
-        return super().families | {WinogradSpec, LuSpec}
+        return super().families | {LuSpec} | ({WinogradSpec} if settings.opencl_winograd() else set())
 
     def kernels(self, spec: KernelSpec) -> tuple[list[KernelSource], int]:
         match spec:
@@ -87,6 +88,9 @@ class CpuSchedule(OpenCLSchedule):
         if isinstance(spec, AnyAttentionSpec):  # a block is one vector of rows, or two
             lengths = self.lanes, 2 * self.lanes
             return [each for length in lengths for each in self.kernels(with_lengths(spec, length))[0]]
+        if isinstance(spec, WinogradSpec) and spec.is_gradient:  # whole, and split along its depth
+            sizes = [replace(spec, images=(count, *spec.images[1:]), windows=(3, 3)) for count in (1, 1 << 16)]
+            return [each for resized in sizes for each in self.kernels(resized)[0]]
         return super().spares(spec)
 
     def writer(self, spec: KernelSpec) -> KernelWriter:

@@ -1,0 +1,74 @@
+"""The CPU kernels' paths that only large arrays take."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import portanet as pn
+from portanet.nn import functional as F
+from portanet.workout.comparing import whole_numbers, with_gradients
+
+pytestmark = pytest.mark.long
+
+
+@pytest.mark.parametrize("shape", [(5000, 2), (3000, 7), (40, 1100), (3, 9, 2500)], ids=str)
+def test_scans_along_each_axis(opencl, shape):
+    (x,) = whole_numbers(shape)
+    for axis in range(x.ndim):
+        found = pn.cumulative_sum(pn.asarray(x), axis=axis, include_initial=True)
+        assert_array_equal(found, np.cumulative_sum(x, axis=axis, include_initial=True))
+
+
+def test_a_long_running_sum_does_not_stall(opencl):
+    """Added one by one, the terms would stop counting at 2²⁴."""
+    x = pn.concat([pn.full((1,), 2.0**24), pn.ones(1 << 20)])
+    assert_allclose(pn.cumulative_sum(x)[-1].item(), 2**24 + 2**20, rtol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int64])
+def test_sorts_of_many_rows_are_stable(opencl, dtype):
+    x = (np.random.default_rng(0).integers(-50, 50, (37, 700)) * 1_000_003).astype(dtype)
+    for axis in 0, 1:
+        order = np.argsort(-x, axis, stable=True)
+        assert_array_equal(pn.argsort(pn.asarray(x), axis=axis, descending=True), order)
+        assert_array_equal(pn.topk(pn.asarray(x), 30, axis).indices, order.take(range(30), axis))
+
+
+@pytest.mark.parametrize("width", [5, 9])
+def test_short_rows_in_narrow_vectors(opencl, width):
+    x, row, b = whole_numbers((70, 300, width), (width,), (300, width - 1))
+    assert_array_equal(pn.asarray(x)[::-1] + pn.asarray(row), x[::-1] + row)
+    assert_array_equal(pn.asarray(x).sum(axis=(0, 1)), x.sum(axis=(0, 1)))
+    tall = np.tile(x[..., 0], (30, 1))
+    assert_array_equal(pn.asarray(tall.T.copy()).T @ pn.asarray(b), tall @ b)
+
+
+@pytest.mark.parametrize("rows", [47, 49, 64, 101])
+def test_a_transposed_first_operand_in_ragged_groups(opencl, rows):
+    a, b = whole_numbers((300, rows), (300, 200))
+    assert_array_equal(pn.asarray(a).T @ pn.asarray(b), a.T @ b)
+
+
+def test_pooling_vectors_of_channels(opencl):
+    def pooled(x):
+        x = x.permute(0, 3, 1, 2)
+        maxima = with_gradients(lambda x: F.max_pool2d(x, 3, 2, 1), x)
+        return [each.numpy() for each in maxima + with_gradients(lambda x: F.avg_pool2d(x, 4, 1, 2), x)]
+
+    (x,) = whole_numbers((2, 7, 6, 35))
+    x[0, 3, 3, ::5], x[1, :3, :3, 1] = np.nan, -np.inf
+    results = pooled(pn.asarray(x))
+    with pn.use_engine("cpu"):
+        for result, right in zip(results, pooled(pn.asarray(x)), strict=True):
+            assert_array_equal(result, right)
+
+
+def test_pow_is_within_4_ulp_whatever_its_neighbours_are(opencl):
+    rng = np.random.default_rng(0)
+    bases = [np.exp(rng.uniform(-87, 88, 50_000)), rng.uniform(0.6, 1.5, 50_000), rng.normal(1, 1e-4, 50_000)]
+    x = np.concatenate(bases).astype(np.float32)
+    y = (rng.uniform(-120, 120, x.size) / np.maximum(np.abs(np.log2(x)), 1e-7)).astype(np.float32)
+    found, exact = pn.pow(pn.asarray(x), pn.asarray(y)).numpy(), x.astype(np.float64) ** y
+    assert (np.abs(found - exact) / np.spacing(exact.astype(np.float32))).max() <= 4
+    x[::3] = -1
+    assert_array_equal(pn.pow(pn.asarray(x), pn.asarray(y)).numpy()[1::3], found[1::3])
