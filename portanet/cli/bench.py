@@ -59,8 +59,8 @@ def bench(
 ) -> int:
     """Measure a device beside the installed rivals.
 
-    Without names, it runs every group but `loader` and `sweep`, and `gpu` only on GPUs. The exit status is 1 if portanet fails or
-    gives a wrong result.
+    Without names, it runs every group but `loader` and `sweep`, and `gpu` only on GPUs. The exit status is 1 if
+    portanet fails or gives a wrong result.
     """
     shapes, effort = Shapes(**asked), Effort(seconds, rounds, timeout)
     rows = groups.select(names, shapes)

@@ -51,16 +51,18 @@ def _acting(framework: Framework) -> TimedLoop:
     library.manual_seed(0)
     layers = [each for sizes in pairwise(_POLICY) for each in (library.nn.Linear(*sizes), library.nn.Tanh())]
     model = library.nn.Sequential(*layers[:-1])
-    if isinstance(framework, Torch):
-        policy, given = model.to(framework.device), partial(library.as_tensor, device=framework.device)
-        no_gradients, read = library.inference_mode, lambda action: action.cpu().numpy()
-    else:
-        policy, given, no_gradients, read = pn.jit(model), pn.asarray, pn.no_grad, pn.Tensor.numpy
+    device = framework.device if isinstance(framework, Torch) else None
+    policy = pn.jit(model) if library is pn else model.to(device)
 
-    def act() -> Any:
-        with no_gradients():
-            return read(policy(given(observation)))
+    def ours() -> Any:
+        with pn.no_grad():
+            return policy(pn.asarray(observation)).numpy()
 
+    def theirs() -> Any:
+        with library.inference_mode():
+            return policy(library.as_tensor(observation, device=device)).cpu().numpy()
+
+    act = ours if library is pn else theirs
     return TimedLoop(act, act())
 
 

@@ -111,7 +111,7 @@ class Operands:
             if self._layout == "transposed" and array.ndim > 1:  # a matrix by columns, and an image channels last
                 order.append(order.pop(min(array.ndim - 2, 1)))
             tensor = self._framework.put(np.array(array.transpose(order), order="C"))
-            tensor = tensor.permute(*np.argsort(order).tolist())
+            tensor = tensor.permute(tuple(np.argsort(order).tolist()))
             self._made[key] = tensor.requires_grad_(self._is_backward and array.dtype.kind == "f" and not is_fixed)
         return self._made[key]
 

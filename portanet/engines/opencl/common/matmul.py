@@ -56,7 +56,7 @@ class Nest(NamedTuple):
 
 
 class Results:
-    """Describes to a template how to finish a product's sums. With `parts` (split-K), the epilogue has one more axis."""
+    """Tells a template how to finish a product's sums. With `parts` (split-K), the epilogue has one more axis."""
 
     def __init__(self, epilogue: ScalarProgram, dtype: DType, writer: KernelWriter, parts: int) -> None:
         self.program, self.writer, self.parts, self._dtype = epilogue, writer, parts, dtype
