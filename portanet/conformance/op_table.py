@@ -30,7 +30,8 @@ _TOLERANCES = """\
 ## Tolerances
 
 ε is the epsilon of the dtype that an op computes in, which for `float16` and `bfloat16` is `float32`. One rounding to
-the result's dtype comes on top. An ulp is taken as ε times the result. Integer and bool results are exact.
+the result's dtype comes on top. An ulp is taken as ε times the result. Integer and bool results are exact. A CPU's 3×3
+convolutions have [an exception](precision.md#winograd-convolution).
 
 | tolerance | reason |
 |---|---|"""

@@ -1,5 +1,5 @@
-// The gradient of pooling, as a gather, which needs no atomics where windows overlap. A work-item takes element (y, x) of
-// an image, and adds up its share of each window (v, u) whose tap (i, j) lies on it.
+// The gradient of pooling, as a gather, which needs no atomics where windows overlap. A work-item takes element (y, x)
+// of an image, and adds up its share of each window (v, u) whose tap (i, j) lies on it.
 //
 // Along an axis, once one such tap is found, the next is `taps_apart` later, in the window `windows_apart` earlier.
 typedef $number number;

@@ -101,10 +101,11 @@ for (index_t front = start; front < stop; front += $block_depth) {
     for (int r = 0; r < height; r += TILE_ROWS) {
         // Pack A, keeping its contiguous axis contiguous. If it is read in place, its loads overlap the arithmetic.
         // Down its columns, a group of micropanels is packed at once, so that each cache line is fetched once.
-        const int in_group = r % GROUP_ROWS, group_height = min((int)GROUP_ROWS, (height - r + TILE_ROWS - 1) / TILE_ROWS * TILE_ROWS);
+        const int in_group = r % GROUP_ROWS;
+        const int group_height = min((int)GROUP_ROWS, (height - r + TILE_ROWS - 1) / TILE_ROWS * TILE_ROWS);
         if (!A_IN_PLACE && in_group == 0) {
             const int packed_depth = A_K_MAJOR ? slab / LANES * LANES : slab;
-            const int packed_rows = A_K_MAJOR ? TILE_ROWS : min(rows - top - r, (index_t)group_height + LANES - 1) / LANES * LANES;
+            const int packed_rows = min(rows - top - r, (index_t)group_height + LANES - 1) / LANES * LANES;
             if (A_K_MAJOR) {
                 for (int k = 0; k < packed_depth; k += LANES)
                     UNROLL for (int i = 0; i < TILE_ROWS; i++)
@@ -150,7 +151,8 @@ for (index_t front = start; front < stop; front += $block_depth) {
                 }
                 UNROLL for (int i = 0; i < A_PREFETCHES; i++, a_prefetched++) {  // prefetch A's next group
                     const uint lines = A_K_MAJOR ? TILE_ROWS : (GROUP_ROWS + CACHE_LINE - 1) / CACHE_LINE;
-                    const index_t row = top + r - in_group + GROUP_ROWS + a_prefetched % lines * (A_K_MAJOR ? 1 : CACHE_LINE);
+                    const index_t next_group = top + r - in_group + GROUP_ROWS;
+                    const index_t row = next_group + a_prefetched % lines * (A_K_MAJOR ? 1 : CACHE_LINE);
                     const index_t k = a_prefetched / lines * (A_K_MAJOR ? CACHE_LINE : 1);
                     if (k < slab) PREFETCH(A_ROW(min(row, rows - 1)) + A_OFFSET(front + k));
                 }

@@ -1,8 +1,8 @@
 // Sorting and top-k for CPU devices. A work-item takes a share of the rows, one at a time.
 //
 // It collects a row's entries until it holds `capacity`, sorts them, and keeps the first `count`. From then on, only an
-// element that would come before the last of those is collected, so a top-k soon passes over nearly all. A full sort has
-// room for the whole row. Few entries are sorted by insertion, and more by a radix sort, from the least significant
+// element that would come before the last of those is collected, so a top-k soon passes over nearly all. A full sort
+// has room for the whole row. Few entries are sorted by insertion, and more by a radix sort, from the least significant
 // byte up. Both are stable.
 #define BITS(position) ($load)
 #define KEY(bits) ((word)($key) ^ (word)flip)

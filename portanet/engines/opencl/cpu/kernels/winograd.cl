@@ -30,14 +30,16 @@ enum {
 #define COTANGENTS_TO_PLANES(a, b, c, d) { d = -b, c = a - b, b = a + b; }
 #define PLANES_TO_RESULTS(a, b, c, d) { a += 0.5f * (b + c), b = 0.5f * (b - c) - d; }
 #define PLANES_TO_TAPS(a, b, c, d) { const vector mean = 0.5f * (b + c); a += mean, b = 0.5f * (b - c), c = mean + d; }
-#define BOTH_AXES(transform, s)                                                       \
-    UNROLL for (int j = 0; j < 4; j++) transform(s[0][j], s[1][j], s[2][j], s[3][j]); \
-    UNROLL for (int i = 0; i < 4; i++) transform(s[i][0], s[i][1], s[i][2], s[i][3])
+#define BOTH_AXES(transform, s) {                                                    \
+    UNROLL for (int j = 0; j < 4; j++) transform(s[0][j], s[1][j], s[2][j], s[3][j]) \
+    UNROLL for (int i = 0; i < 4; i++) transform(s[i][0], s[i][1], s[i][2], s[i][3]) \
+}
 #define EACH_OF(side) UNROLL for (int i = 0; i < side; i++) UNROLL for (int j = 0; j < side; j++)
 // Declares the image that a patch is in, and the place (y, x) of its first result.
-#define LOCATE(patch)                                                           \
-    const index_t image = (uint)(patch) / (uint)(patches_down * patches_across); \
-    const index_t y = (uint)(patch) / (uint)patches_across % (uint)patches_down * 2, x = (uint)(patch) % (uint)patches_across * 2
+#define LOCATE(patch)                                                                                \
+    const uint patch_row = (uint)(patch) / (uint)patches_across;                                     \
+    const index_t image = patch_row / (uint)patches_down, y = 2 * (patch_row % (uint)patches_down);  \
+    const index_t x = 2 * ((uint)(patch) % (uint)patches_across)
 
 $sizes
 const index_t patches_down = (result_height + 1) / 2, patches_across = (result_width + 1) / 2;
@@ -47,7 +49,8 @@ __global float *b_planes = a_planes + 16 * A_PLANE - LANES, *sums = b_planes + 1
 
 for (index_t block = blocks * get_global_id(0) / items; block < blocks * (get_global_id(0) + 1) / items; block++) {
     const index_t left = block % column_blocks * COLUMNS, top = block / column_blocks % row_blocks * block_rows;
-    const index_t part = block / (column_blocks * row_blocks) % parts, batch = block / (column_blocks * row_blocks * parts);
+    const index_t part = block / (column_blocks * row_blocks) % parts;
+    const index_t batch = block / (column_blocks * row_blocks * parts);
     $unravel_batch
     const index_t start = part * span, stop = min(start + span, depth);
     const int height = min(rows - top, block_rows), width = min(features - left, (index_t)COLUMNS);
@@ -68,7 +71,7 @@ for (index_t block = blocks * get_global_id(0) / items; block < blocks * (get_gl
                     const bool is_inside = (ulong)down < image_height && (ulong)across < image_width;
                     square[i][j] = is_inside ? PIXELS(image, down, across, channel) : 0;
                 }
-                BOTH_AXES(PIXELS_TO_PLANES, square);
+                BOTH_AXES(PIXELS_TO_PLANES, square)
                 __global float *place = a_planes + p * A_PITCH + (channel - first_channel);
                 EACH_OF(4) vstore$n(square[i][j], 0, place + (4 * i + j) * A_PLANE);
             }
@@ -80,9 +83,11 @@ for (index_t block = blocks * get_global_id(0) / items; block < blocks * (get_gl
                 vector square[4][4] = {0};
                 EACH_OF(B_SIDE) {
                     if (!IS_GRADIENT) square[i][j] = B_RUN(0, i, j, (front + k), feature);
-                    else if (y + i < result_height && x + j < result_width) square[i][j] = B_RUN(image, (y + i), (x + j), 0, feature);
+                    else if (y + i < result_height && x + j < result_width)
+                        square[i][j] = B_RUN(image, (y + i), (x + j), 0, feature);
                 }
-                if (IS_GRADIENT) { BOTH_AXES(COTANGENTS_TO_PLANES, square); } else { BOTH_AXES(TAPS_TO_PLANES, square); }
+                if (IS_GRADIENT) BOTH_AXES(COTANGENTS_TO_PLANES, square)
+                else BOTH_AXES(TAPS_TO_PLANES, square)
                 EACH_OF(4) vstore$n(square[i][j], 0, b_planes + (4 * i + j) * B_PLANE + k * COLUMNS + c);
             }
         }
@@ -91,12 +96,16 @@ for (index_t block = blocks * get_global_id(0) / items; block < blocks * (get_gl
         const index_t next_front = front + slab < stop ? front + slab : 0;
         const index_t next_left = next_front ? left : left + width < features ? left + width : 0;
         uint strip = 0;
+
+        // The microkernel is that of matmul.cl: a tile of sums in registers, and a rank-1 update for each k.
         for (int plane = 0; plane < 16; plane++) {
             for (int c = 0; c < width; c += TILE_COLUMNS) {
                 for (int r = 0; r < height; r += TILE_ROWS) {
-                    __global const float *a_panel = a_planes + plane * A_PLANE, *b_panel = b_planes + plane * B_PLANE + c;
+                    __global const float *a_panel = a_planes + plane * A_PLANE;
+                    __global const float *b_panel = b_planes + plane * B_PLANE + c;
                     __global const float *a_starts[TILE_ROWS];
-                    UNROLL for (int i = 0; i < TILE_ROWS; i++) a_starts[i] = a_panel + min(r + i, height - 1) * (IS_GRADIENT ? 1 : A_PITCH);
+                    UNROLL for (int i = 0; i < TILE_ROWS; i++)
+                        a_starts[i] = a_panel + min(r + i, height - 1) * (IS_GRADIENT ? 1 : A_PITCH);
                     vector tile[TILE_ROWS][TILE_VECTORS] = {0};
                     const index_t tap = min(strip / LINES, 8u), feature = next_left + strip++ % LINES * CACHE_LINE;
                     _Pragma("unroll 1") for (long k = 0; k < slab; k++) {
@@ -122,7 +131,8 @@ for (index_t block = blocks * get_global_id(0) / items; block < blocks * (get_gl
         for (int c = 0; c < width; c += LANES) {
             vector square[4][4];
             EACH_OF(4) square[i][j] = vload$n(0, sums + (4 * i + j) * SUM_PLANE + r * COLUMNS + c);
-            if (IS_GRADIENT) { BOTH_AXES(PLANES_TO_TAPS, square); } else { BOTH_AXES(PLANES_TO_RESULTS, square); }
+            if (IS_GRADIENT) BOTH_AXES(PLANES_TO_TAPS, square)
+            else BOTH_AXES(PLANES_TO_RESULTS, square)
             const int place = LANES + min((index_t)c, features - LANES - left);
             EACH_OF(RESULT_SIDE) vstore$n(square[i][j], 0, &results[i * RESULT_SIDE + j][place]);
         }
@@ -130,7 +140,8 @@ for (index_t block = blocks * get_global_id(0) / items; block < blocks * (get_gl
         for (int at = 0; at < RESULT_SIDE * RESULT_SIDE; at++) {
             const index_t down = y + at / 2, across = x + at % 2;
             if (!IS_GRADIENT && (down == result_height || across == result_width)) continue;
-            const index_t row = IS_GRADIENT ? at * channels + top + r : (image * result_height + down) * result_width + across;
+            const index_t window = (image * result_height + down) * result_width + across;
+            const index_t row = IS_GRADIENT ? at * channels + top + r : window;
             const float *finished = results[at] + LANES;
             for (index_t column = left; IS_GRADIENT && column < left + width; column += CACHE_LINE) {
                 const index_t row = at * channels + top + r + 2;  // an optimizer's state, for a later turn
