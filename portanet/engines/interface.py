@@ -42,6 +42,8 @@ class DeviceInfo:
     float64: bool = True
     subnormals: bool = True
     """False if `float32` subnormals may flush to zero."""
+    vector_lanes: int = 1
+    """Over 1 if kernels are a few threads with vectors of so many `float32`, as on a CPU, and not a thread a point."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,15 +8,14 @@ from numpy.typing import NDArray
 
 import portanet as pn
 from portanet.engines import Device, ScanSpec, SortSpec
-from portanet.engines.optional_specs import BundleSpec
 from portanet.errors import ArgumentError
 
 _NOT_FINITE = "generate: the model's logits are infinite or NaN; if it overflows in f16, load it as bf16 or f32"
 
 
 def draws_well(device: Device) -> bool:
-    """Whether it sorts, scans and bundles small kernels, as a GPU does. Then only a token need be read."""
-    return {SortSpec, ScanSpec, BundleSpec} <= device.info.optional_families
+    """Whether it has a GPU's kernels that sort and scan. Then only a token, and not the logits, need be read."""
+    return {SortSpec, ScanSpec} <= device.info.optional_families and device.info.vector_lanes == 1
 
 
 class Sampler:

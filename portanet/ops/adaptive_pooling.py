@@ -45,9 +45,8 @@ def _window_sums(x: Tensor, *, sizes: tuple[int, ...]) -> Tensor:
     """Element i is in window t just if t is in window i of the sums from n back to l, so those are the transpose."""
     axes = list(enumerate(sizes, x.ndim - len(sizes)))
     is_shrinking = prod(sizes) <= prod(x.shape[-len(sizes) :])
-    for axis, count in (
-        axes if is_shrinking else axes[::-1]
-    ):  # the last axis is the slow one, so it goes while x is small
+    # The last axis is the slow one, so it takes its turn while the array is small.
+    for axis, count in axes if is_shrinking else axes[::-1]:
         x = _window_sums_along(x, axis, count)
     return x
 

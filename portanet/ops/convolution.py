@@ -145,7 +145,8 @@ def _multiply_patches(x: Tensor, weight: Tensor, stencils: Stencils, groups: int
 
 def _suits_winograd(x: Tensor, features: int, stencils: Stencils, groups: int) -> bool:
     """Its transforms are repaid only by enough channels and features, and its 2×2 results by enough windows."""
-    is_3x3 = len(stencils) == 2 and all(each[2:5] == (3, 1, 1) and each.windows > 2 for each in stencils)
+    is_plain = all(each.stride == each.dilation == 1 and each.windows > 2 for each in stencils)
+    is_3x3 = is_plain and [each.taps for each in stencils] == [3, 3]
     is_wide = min(x.shape[1], features) >= groups * WinogradSpec.FEWEST
     has_kernel = WinogradSpec in x.device.info.optional_families and x.dtype.arithmetic is float32
     return has_kernel and is_3x3 and is_wide and x.size > 0

@@ -65,9 +65,13 @@ def _tap_numbers(shape: Shape, axes: tuple[int, ...], device: Device) -> Tensor:
     return broadcast(reshape(positions(prod(taps), device), taps), shape)
 
 
-def _has_kernel(family: type[PoolSpec], x: Tensor, stencils: Stencils) -> bool:
+def _has_kernel(family: type[PoolSpec], x: Tensor, stencils: Stencils, order: Axes | None = None) -> bool:
+    """`order` is the image's, if that is not `x`. A kernel's vectors hold channels, and a map's run along rows."""
+    info, channels_are_last = x.device.info, (order or order_of(x))[-1] == 1
     fits = x.size > 0 and len(stencils) <= 2 and prod(stencil.taps for stencil in stencils) <= PoolSpec.MOST_TAPS
-    return family in x.device.info.optional_families and fits and not _are_small_tiles(stencils)
+    fills_vectors = channels_are_last and x.shape[1] % info.vector_lanes == 0 and x.dtype.arithmetic.itemsize == 4
+    suits = (info.vector_lanes == 1 or fills_vectors) and not _are_small_tiles(stencils)
+    return family in info.optional_families and fits and suits
 
 
 def _are_small_tiles(stencils: Stencils) -> bool:
@@ -161,7 +165,7 @@ def _winners(x: Tensor, out: Tensor, stencils: Stencils) -> Tensor:
 
 @Op
 def _max_pool_gradient(grad: Tensor, winners: Tensor, *, stencils: Stencils) -> Tensor:
-    if _has_kernel(MaxPoolGradientSpec, grad, stencils) and not needs_gradient([grad]):
+    if _has_kernel(MaxPoolGradientSpec, grad, stencils, order_of(winners)) and not needs_gradient([grad]):
         return _kernel(grad, winners, family=MaxPoolGradientSpec, stencils=stencils, gradient_order=order_of(winners))
     shape, axes = _windowed(grad.shape, stencils)
     has_won = spread(winners, shape, axes) == _tap_numbers(shape, axes, grad.device)
@@ -239,7 +243,8 @@ def _average_pool(x: Tensor, *, stencils: Stencils, counts_padding: bool, diviso
 def _average_pool_gradient(
     grad: Tensor, *, stencils: Stencils, counts_padding: bool, divisor: int | None, order: Axes
 ) -> Tensor:
-    if _has_kernel(AveragePoolGradientSpec, grad, stencils) and not (_is_global(stencils) or needs_gradient([grad])):
+    has_kernel = _has_kernel(AveragePoolGradientSpec, grad, stencils, order)
+    if has_kernel and not (_is_global(stencils) or needs_gradient([grad])):
         options = {"counts_padding": counts_padding, "divisor": divisor}
         return _kernel(grad, family=AveragePoolGradientSpec, stencils=stencils, gradient_order=order, **options)
     shares = cast(grad, grad.dtype.arithmetic) / (divisor or _counts(grad, stencils, counts_padding))

@@ -38,9 +38,8 @@ class UniqueInverse(NamedTuple):
 _FIXED_SHAPE = "call it outside the function, or keep the shape fixed with pn.where"
 
 
-def _expand(running_counts: Tensor) -> Tensor:
-    """Each position as many times as its count, given the counts' running sum."""
-    length = int(running_counts[-1]) if running_counts.size else 0
+def _expand(running_counts: Tensor, length: int) -> Tensor:
+    """Each position as many times as its count, given the counts' running sum, which ends at `length`."""
     return count_before(running_counts, positions(length, running_counts.device), with_equals=True)
 
 
@@ -48,6 +47,8 @@ def _positions_of(mask: Tensor) -> tuple[Tensor, Tensor]:
     """Stream compaction: where a vector is true. Also, how often it is true before each position and the end."""
     ranks = running_sum(mask, axis=0, dtype=int64, include_initial=True)
     count = int(ranks[-1])
+    if count * mask.size.bit_length() < mask.size:  # a binary search for each is then less work than a scatter of all
+        return _expand(part(ranks, 0, slice(1, None)), count), ranks
     return part(_last_of_each_rank(part(ranks, 0, slice(-1)), count=count + 1), 0, slice(count)), ranks
 
 
@@ -91,7 +92,8 @@ def repeat(x: Tensor, repeats: int | Tensor, /, *, axis: int | None = None) -> T
     counts = broadcast(counts, fitted("repeat", counts, (x.shape[axis],)))
     if counts.size and (fewest := int(counts.min())) < 0:
         raise ArgumentError(f"repeat: cannot repeat {fewest} times; use zero or more")
-    return take_checked(x, _expand(running_sum(counts, axis=0)), axis=axis)
+    running_counts = running_sum(counts, axis=0)
+    return take_checked(x, _expand(running_counts, int(running_counts[-1]) if counts.size else 0), axis=axis)
 
 
 class _EqualRuns:

@@ -42,10 +42,12 @@ def pooling() -> None:
             *with_gradients(
                 partial(F.max_pool2d, kernel_size=2, stride=(1, 2), padding=1, dilation=(2, 1)), channels_last
             ),
-            *with_gradients(partial(F.avg_pool1d, kernel_size=2, stride=1, padding=1, count_include_pad=False), x[0]),
+            *with_gradients(
+                partial(F.avg_pool1d, kernel_size=2, stride=1, padding=1, count_include_pad=False), x[0].mT
+            ),
         ]
 
-    compare(every_way, *whole_numbers((2, 4, 5, 17)))  # a CPU takes a vector of the channels, and then one
+    compare(every_way, *whole_numbers((2, 4, 3, 16)))  # a CPU takes only whole vectors of channels
 
 
 @exercise

@@ -91,3 +91,9 @@ def test_an_image_stays_channels_last(cpu, resample):
     found = resample(pn.asarray(x.transpose(0, 2, 3, 1)).permute(0, 3, 1, 2))
     assert found._value.layout.order == (0, 2, 3, 1)
     assert_allclose(found, resample(pn.asarray(x)), atol=1e-12)
+
+
+@pytest.mark.parametrize("share", [0, 0.01, 0.5, 1])
+def test_nonzero_of_sparse_and_dense_masks(engine, share):
+    mask = rng.random((40, 50)) < share
+    assert_array_equal(pn.stack(pn.nonzero(pn.asarray(mask))), np.nonzero(mask))

@@ -41,7 +41,7 @@ def eager_rows(shapes: Shapes) -> Iterator[Row]:
     yield Row("small-ops", title, cases, [Target("portanet", "cost", 20, ["torch"])])
     check = ResultCheck.like(_acting, 1e-5, REFERENCES)
     cases = [BenchCase(name, name, _acting, check) for name in ("portanet", "torch")]
-    title = f"a compiled {'-'.join(map(str, _POLICY))} network, from one NumPy array to another"
+    title = f"a network of {'-'.join(map(str, _POLICY))} on a NumPy array, compiled, beside eager PyTorch"
     yield Row("policy", title, cases, [Target("portanet", "speed", 1, ["torch"])])
 
 

@@ -18,7 +18,7 @@ from portanet.bench.training import REFERENCES
 TOLERANCE = 2e-3  # PyTorch too is that far off in a float32 product of millions
 _SLOWEST = 0.3
 _MOST_GROWTH = 40  # at ten times the size, which also leaves the caches. A quadratic op would take 100.
-_CALLS, _ENOUGH_SECONDS = 5, 0.1
+_CALLS, _ENOUGH_SECONDS = 25, 0.05
 _SAMPLES = 1009  # of a result, to check
 
 

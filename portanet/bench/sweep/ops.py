@@ -208,6 +208,7 @@ _add(
     ),
 )
 _add("max_pool2d-overlapping", lambda a: a.functional.max_pool2d(a.image(), 3, 2, 1))
+_add("avg_pool2d-overlapping", lambda a: a.functional.avg_pool2d(a.image(), 3, 1, 1))
 
 
 def _on_images(count: int) -> None:

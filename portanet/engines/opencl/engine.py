@@ -134,7 +134,8 @@ class OpenCLEngine(ComputeEngine):
         takes_over = kind.replacement is not OpenCLEngine.replacement or kind.compile is not OpenCLEngine.compile
         if takes_over and not self.keeps_all_families:
             families &= _SUBCLASS_FAMILIES
-        return describe(self.device, families)
+        lanes = self._schedule.lanes if isinstance(self._schedule, CpuSchedule) else 1
+        return replace(describe(self.device, families), vector_lanes=lanes)
 
     def allocate(self, nbytes: int) -> Buffer:
         """An override must call this: sequences tell by its count when a buffer's `id` may have passed to another."""

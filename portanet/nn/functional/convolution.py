@@ -44,6 +44,8 @@ def conv2d(
 
     (batch, in, height, width) with a weight (out, in / groups, taps down, taps across) gives (batch, out, ...), where a
     length becomes ⌊(length + 2·padding − dilation·(taps − 1) − 1) / stride⌋ + 1. `padding` may be "valid" or "same".
+
+    On a CPU, wide 3×3 convolutions go by Winograd's algorithm, whose rounding differs: see docs/precision.md.
     """
     return _convolution("conv2d", 2, input, weight, bias, stride, padding, dilation, groups)
 

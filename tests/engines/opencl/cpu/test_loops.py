@@ -55,7 +55,7 @@ def test_pooling_vectors_of_channels(opencl):
         maxima = with_gradients(lambda x: F.max_pool2d(x, 3, 2, 1), x)
         return [each.numpy() for each in maxima + with_gradients(lambda x: F.avg_pool2d(x, 4, 1, 2), x)]
 
-    (x,) = whole_numbers((2, 7, 6, 35))
+    (x,) = whole_numbers((2, 7, 6, 32))
     x[0, 3, 3, ::5], x[1, :3, :3, 1] = np.nan, -np.inf
     results = pooled(pn.asarray(x))
     with pn.use_engine("cpu"):
@@ -70,5 +70,6 @@ def test_pow_is_within_4_ulp_whatever_its_neighbours_are(opencl):
     y = (rng.uniform(-120, 120, x.size) / np.maximum(np.abs(np.log2(x)), 1e-7)).astype(np.float32)
     found, exact = pn.pow(pn.asarray(x), pn.asarray(y)).numpy(), x.astype(np.float64) ** y
     assert (np.abs(found - exact) / np.spacing(exact.astype(np.float32))).max() <= 4
+    assert_array_equal(pn.pow(pn.asarray(x), pn.ones(x.shape)), x)
     x[::3] = -1
     assert_array_equal(pn.pow(pn.asarray(x), pn.asarray(y)).numpy()[1::3], found[1::3])

@@ -14,7 +14,7 @@ __attribute__((always_inline)) float$n inline_pow$n(float$n x, float$n y) {
 
     const float$n power = y * high, power_low = fma(y, low, fma(y, high, -power)), n = rint(power + power_low);
     const float$n scale = as_float$n(as_uint$n(n + (0x1.8p23f + 127)) << 23);
-    const float$n result = inline_exp$n((power - n + power_low) * 0.6931472f) * scale;
+    const float$n result = y == 1.0f ? x : inline_exp$n((power - n + power_low) * 0.6931472f) * scale;
     const int$n is_usual = (x >= FLT_MIN) & (x <= FLT_MAX) & (fabs(n) < 126.0f);
     if (all(is_usual ? (int$n)(-1) : (int$n)(0))) return result;
     return is_usual ? result : pow(x, y);

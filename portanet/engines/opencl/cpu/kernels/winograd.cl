@@ -1,6 +1,6 @@
-// A 3×3 convolution by Winograd's minimal filtering, F(2×2, 3×3), or its weight's gradient by F(3×3, 2×2). A *patch* of
-// 4×4 pixels gives 2×2 results with 16 multiplications in place of 36. Each operand is transformed into 16 planes, the
-// planes are multiplied as matrices, and the 16 sums are transformed back:
+// A 3×3 convolution by Winograd's minimal filtering, F(2×2, 3×3), or its weight's gradient by F(3×3, 2×2).
+// A *patch* of 4×4 pixels gives 2×2 results with 16 multiplications in place of 36. Each operand is transformed into
+// 16 planes, the planes are multiplied as matrices, and the 16 sums are transformed back:
 //
 //                  rows       depth      A: 16 planes of    B: 16 planes of           16 sums become
 //     convolution  patches    channels   patch × channel    channel × feature (3×3)   a patch's 2×2 results
@@ -144,7 +144,7 @@ for (index_t block = blocks * get_global_id(0) / items; block < blocks * (get_gl
             const index_t row = IS_GRADIENT ? at * channels + top + r : window;
             const float *finished = results[at] + LANES;
             for (index_t column = left; IS_GRADIENT && column < left + width; column += CACHE_LINE) {
-                const index_t row = at * channels + top + r + 2;  // an optimizer's state, for a later turn
+                const index_t row = at * channels + top + r + 2;  // a later turn's, as the prefetches name it
                 $prefetch_epilogue
             }
             $epilogue
