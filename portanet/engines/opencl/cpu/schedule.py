@@ -122,7 +122,7 @@ class CpuSchedule(OpenCLSchedule):
 
     def _lanes_for(self, spec: KernelSpec, shape: Shape) -> int:
         """A long dependency chain, as in `exp`, is bound by latency, which two vectors at once help to hide."""
-        if shape[-1] < self.lanes:
+        if shape[-1] < self.lanes and not spec.sizes_vary:
             return self._lanes_across(spec, shape[-1], prod(shape))
         steps = spec.program.instructions if isinstance(spec, MapSpec) else ()
         waits = any(isinstance(step, Apply) and step.primitive in _LONG_CHAINS for step in steps)
