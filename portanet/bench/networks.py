@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from math import gcd
 from typing import Any, Self
 
 import numpy as np
@@ -29,7 +30,8 @@ class Network:
 
     def resized(self, shapes: Shapes) -> Self:
         asked = {name: getattr(shapes, name) for name in ("batch_size", "width", "layers", "tokens")}
-        return replace(self, **{name: value for name, value in asked.items() if value})
+        resized = replace(self, **{name: value for name, value in asked.items() if value})
+        return replace(resized, heads=gcd(resized.heads, resized.width))
 
     def __str__(self) -> str:
         shape = {

@@ -1,6 +1,7 @@
 """Training, eager and compiled, follows the CPU's."""
 
 import copy
+import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -268,11 +269,12 @@ def opencl():
     ("function", "shape", "family", "most"),
     [
         (lambda x: F.scaled_dot_product_attention(x, x, x), (2, 2, 32, 16), "attention", 8),
-        (lambda x: F.conv2d(x, x[:, :, :3, :3]), (16, 16, 8, 8), "contraction", 16),
+        (lambda x: F.conv2d(x, x[:, :, :2, :3]), (16, 16, 8, 8), "contraction", 16),
+        (lambda x: F.conv2d(x, x[:, :, :3, :3]), (16, 16, 8, 8), "winograd|contraction", 16),  # a CPU's, or a GPU's
         (lambda x: F.layer_norm(x, (32,)), (8, 32), "row", 3),  # the backward pass finds the statistics again
         (lambda x: F.cross_entropy(x, torch.tensor([1, 0]).to(DEVICE)), (2, 32), "row", 6),
     ],
-    ids=["attention", "convolution", "layer_norm", "cross_entropy"],
+    ids=["attention", "convolution", "3x3", "layer_norm", "cross_entropy"],
 )
 def test_opencl_runs_both_passes_on_its_fused_kernels(opencl, function, shape, family, most):
     x = torch.randn(shape).to(DEVICE).requires_grad_()
@@ -280,7 +282,7 @@ def test_opencl_runs_both_passes_on_its_fused_kernels(opencl, function, shape, f
         y = function(x)
     with pn.profile() as backward:
         y.backward(y.detach())
-    assert all(any(family in kernel.name for kernel in each.kernels) for each in (forward, backward))
+    assert all(any(re.search(family, kernel.name) for kernel in each.kernels) for each in (forward, backward))
     assert len(forward.kernels) + len(backward.kernels) <= most
 
 

@@ -23,7 +23,6 @@ _IMAGE_SIDE = 56
 
 def rows(shapes: Shapes) -> Iterator[Row]:
     network = GPT2.resized(shapes)
-    network = replace(network, heads=math.gcd(network.width, network.heads))
     for size in dict.fromkeys(shapes.sizes or [4096]):
         yield from (_product_row(name, size) for name in _DTYPES)
     for name in "f32", "f16":
