@@ -20,7 +20,14 @@ TITLES = {
     "resnet18": "ResNet-18 inference",
     "gemm-1024": "1024² matrix product",
 }
-RIVALS = {"torch": "PyTorch", "torch.compile": "torch.compile", "jax": "JAX", "numpy": "NumPy", "tinygrad": "tinygrad"}
+RIVALS = {
+    "torch": "PyTorch",
+    "torch.compile": "torch.compile",
+    "jax": "JAX",
+    "numpy": "NumPy",
+    "tinygrad": "tinygrad",
+    "onnxruntime": "ONNX Runtime",
+}
 DRIVERS = {"Intel(R) OpenCL": "Intel", "Portable Computing Language": "PoCL"}
 
 # The background is transparent, so each colour has to stand out from both white and near black.
