@@ -26,7 +26,7 @@ class Operands:
     Most ops take a matrix of `shape`, and work along `axis`: down a tall one, and along the rows of the others.
     """
 
-    def __init__(self, framework: Framework, layout: str, elements: int, is_backward: bool) -> None:
+    def __init__(self, framework: Framework, layout: str, elements: int, is_backward: bool, dtype: type) -> None:
         self.library = framework.module
         self.functional = self.library.nn.functional
         self.is_ours = self.library is pn
@@ -37,6 +37,7 @@ class Operands:
         self.length = self.shape[self.axis]
         self.device = getattr(framework, "device", None)
         self._framework, self._layout, self._is_backward = framework, layout, is_backward
+        self._dtype = dtype
         self._made: dict[Hashable, Any] = {}
 
     @property
@@ -107,12 +108,12 @@ class Operands:
     def _tensor(self, key: Hashable, make: Callable[[], Array], is_fixed: bool = False) -> Any:
         if key not in self._made:
             array = make()
-            order = list(range(array.ndim))
+            order, is_float = list(range(array.ndim)), array.dtype.kind == "f"
             if self._layout == "transposed" and array.ndim > 1:  # a matrix by columns, and an image channels last
                 order.append(order.pop(min(array.ndim - 2, 1)))
-            tensor = self._framework.put(np.array(array.transpose(order), order="C"))
+            tensor = self._framework.put(np.array(array.transpose(order), self._dtype if is_float else None, order="C"))
             tensor = tensor.permute(tuple(np.argsort(order).tolist()))
-            self._made[key] = tensor.requires_grad_(self._is_backward and array.dtype.kind == "f" and not is_fixed)
+            self._made[key] = tensor.requires_grad_(self._is_backward and is_float and not is_fixed)
         return self._made[key]
 
 

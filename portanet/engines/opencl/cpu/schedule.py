@@ -37,6 +37,7 @@ _ELEMENTS_WORTH_A_THREAD = 16384
 _SHORTEST_KEPT_ROW = 32
 _NARROWEST_VECTOR, _WIDEST_VECTOR = 4, 16
 _SHORTEST_ROW_OF_PAIRS = 512  # in a shorter one, the elements left over would cost more than pairs of vectors save
+_SHORTEST_STREAMED_ROW = 512
 _LONG_CHAINS = ("exp", "erf")
 _CACHE_PER_CORE = 32  # a core's private cache holds about `most_cached` / this
 _PREFETCH_DISTANCE = 1024
@@ -94,7 +95,7 @@ class CpuSchedule(OpenCLSchedule):
         return super().spares(spec)
 
     def writer(self, spec: KernelSpec) -> KernelWriter:
-        streams = isinstance(spec, MapSpec | RowSpec) and self._is_huge(spec, spec.program.shape)
+        streams = isinstance(spec, MapSpec | RowSpec) and self._streams(spec, spec.program.shape)
         dialect = OpenCLDialect(inlines_exp=True, streams=streams)
         return KernelWriter(dialect, specialize=spec.specialize, hoist=True)
 
@@ -200,6 +201,10 @@ class CpuSchedule(OpenCLSchedule):
     ) -> KernelSource:
         body = template("cpu/map_constants").splitlines() + body
         return finish_kernel(spec.name, writer, body, groups=groups, group_size=size, index_type="long")
+
+    def _streams(self, spec: KernelSpec, shape: Shape) -> bool:
+        """A cache line that gets both non-temporal stores and plain ones, as at a row's ragged end, is very slow."""
+        return self._is_huge(spec, shape) and (shape[-1] % self.lanes == 0 or shape[-1] >= _SHORTEST_STREAMED_ROW)
 
     def _is_huge(self, spec: KernelSpec, shape: Shape) -> bool:
         return not spec.sizes_vary and prod(shape) > self.most_cached
