@@ -72,7 +72,7 @@ def bench(
     places = list(dict.fromkeys(map(_place, engines))) or [_place(None)]
     for place in places:
         say(f"Device: {place.name}, {title(place.info)}")
-    if not names:  # `loader` takes gigabytes of disk and memory, and `sweep` half an hour
+    if not names:  # `loader` takes gigabytes of disk and memory, and `sweep` most of an hour
         left_out = {"loader", "sweep"} | (set() if all(place.is_gpu for place in places) else {"gpu"})
         rows = [(group, row) for group, row in rows if group not in left_out]
 

@@ -155,6 +155,9 @@ def broadcast_arrays(*arrays: Tensor) -> tuple[Tensor, ...]:
 def diagonal(x: Tensor, /, *, offset: int = 0) -> Tensor:
     """The elements `x[..., i, i + offset]` of (..., m, n)."""
     x, offset = matrices("diagonal", x), as_integer("diagonal", "offset", offset)
+    order = primitives.order_of(x)
+    if order.index(x.ndim - 1) < order.index(x.ndim - 2):  # by columns, which flattening would copy
+        x, offset = x.mT, -offset
     *batch, rows, columns = x.shape
     start, count = max(offset, -offset * columns), max(min(rows + min(offset, 0), columns - max(offset, 0)), 0)
     flat = primitives.reshape(x, (*batch, rows * columns))

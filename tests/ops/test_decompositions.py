@@ -97,3 +97,13 @@ def test_an_image_stays_channels_last(cpu, resample):
 def test_nonzero_of_sparse_and_dense_masks(engine, share):
     mask = rng.random((40, 50)) < share
     assert_array_equal(pn.stack(pn.nonzero(pn.asarray(mask))), np.nonzero(mask))
+
+
+@pytest.mark.parametrize("offset", [-6, -2, 0, 1, 6])
+def test_the_diagonal_of_a_transpose_is_a_view(cpu, offset):
+    x = rng.standard_normal((2, 5, 3))
+    given = pn.asarray(x).mT
+    with pn.profile() as profile:
+        found = pn.linalg.diagonal(given, offset=offset)
+    assert profile.kernels == []
+    assert_array_equal(found, np.linalg.diagonal(x.mT, offset=offset))
