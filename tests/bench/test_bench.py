@@ -26,8 +26,10 @@ from tests.helpers.mpi import require_mpi
 
 HOST = Place("cpu:0", pn.engines.DeviceInfo(name="a processor"))
 CARD = Place("opencl:9", pn.engines.DeviceInfo(name="a card that is not there", kind="gpu"))
-TINY = ["--engine", "cpu", "--rounds", "2", "--seconds", "1e-6", "--batch-size", "2", "--width", "8", "--layers", "1"]
-TINY += ["--tokens", "4", "--size", "16", "--elements", "64"]
+TINY = ["--engine", "cpu", "--rounds", "2", "--seconds", "1e-6", "--batch-size", "2", "--layers", "1", "--tokens", "4"]
+# With fewer channels than a vector's 16, PyTorch's strided 1×1 convolution overruns its heap:
+# https://github.com/uxlfoundation/oneDNN/issues/6035
+TINY += ["--width", "16", "--size", "16", "--elements", "64"]
 
 
 def ones(framework):
