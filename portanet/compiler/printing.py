@@ -108,7 +108,8 @@ def _parameters(node: Node) -> list[str]:
             return [f"steps={len(steps)}"]
         case ops.InsertOp(place):
             return [f"place={_layout(place)}"]
-    return [f"{each.name}={getattr(op, each.name)}" for each in fields(op) if each.name != "winograd"]
+    values = {each: getattr(op, each.name) for each in fields(op)}
+    return [f"{each.name}={value}" for each, value in values.items() if value is not each.default]
 
 
 def _action_name(action: KernelSpec | ops.HostCallOp | ops.LoopOp | Transfer) -> str:

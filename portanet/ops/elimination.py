@@ -69,12 +69,13 @@ def _factor_columns(a: Tensor) -> _Factors:
     """Factor the left half, solve for what lies beside it, and factor the Schur complement, as LAPACK's getrf2 does."""
     if a.shape[COLUMNS] <= LuSpec.WIDEST:
         return _factor_panel(a)
-    half = len(halves(range(a.shape[COLUMNS]))[0])
+    first, second = halves(range(a.shape[COLUMNS]))
+    half = len(first)
     left = _factor_columns(a[..., :half])
     right, top, below = _rows_at(a[..., half:], left.order), left.lu[:, :half], left.lu[:, half:]
     beside = substitute(top, right[:, :half], upper=False, unit=True)
     rest = _factor_columns(minus(right[:, half:], below @ beside))
-    lu, (first, second) = BlockMatrix(a), halves(range(a.shape[COLUMNS]))
+    lu = BlockMatrix(a)
     lu.write(first, first, top)
     lu.write(first, second, beside)
     lu.write(range(half, a.shape[ROWS]), first, _rows_at(below, rest.order))

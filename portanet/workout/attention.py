@@ -47,6 +47,9 @@ def attention() -> None:
     # Enough heads for a CPU's cores, which then make all the gradients in one pass. The keys are ragged.
     heads = [each / 4 for each in whole_numbers((4, 19, 32), (4, 35, 32), (4, 35, 3))]
     compare_closely(from_a_start, *heads, np.array([-3, 9, 0, 20]))
+    # So are the depths, whose last vector overlaps the one before.
+    heads = [each / 4 for each in whole_numbers((4, 19, 27), (4, 17, 27), (4, 17, 21))]
+    compare_closely(from_a_start, *heads, np.array([-3, 9, 0, 20]))
     compare_closely(of_one_projection, whole_numbers((2, 5, 3, 2, 4))[0] / 4)
     compare_closely(one_query, rows / 4, np.array(20))
     compare_closely(grouped, whole_numbers((1, 135, 16))[0] / 4, np.array(131), np.arange(135) > 101)

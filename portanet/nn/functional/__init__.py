@@ -14,6 +14,7 @@ from portanet.nn.functional.activations import (
     tanh,
 )
 from portanet.nn.functional.attention import scaled_dot_product_attention
+from portanet.nn.functional.classification_losses import cross_entropy, nll_loss
 from portanet.nn.functional.convolution import (
     conv1d,
     conv2d,
@@ -29,12 +30,10 @@ from portanet.nn.functional.losses import Reduction as Reduction
 from portanet.nn.functional.losses import (
     binary_cross_entropy,
     binary_cross_entropy_with_logits,
-    cross_entropy,
     huber_loss,
     kl_div,
     l1_loss,
     mse_loss,
-    nll_loss,
     smooth_l1_loss,
 )
 from portanet.nn.functional.norms import batch_norm, group_norm, instance_norm, layer_norm, rms_norm

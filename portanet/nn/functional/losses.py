@@ -5,43 +5,38 @@ Each has a `reduction`: "mean", "sum", or "none" for the losses as they are. Wei
 
 import math
 from collections.abc import Callable
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 from portanet.core.dispatch import needs_gradient
 from portanet.core.fused import Fused
 from portanet.core.tensor import Tensor
 from portanet.dtypes import DType, bool_, int64
-from portanet.errors import ArgumentError, DTypeError, GradientError, ShapeError
+from portanet.errors import ArgumentError, GradientError, ShapeError
 from portanet.nn.functional.activations import sigmoid
 from portanet.ops.arithmetic import clip
 from portanet.ops.casting import stable_dtype
 from portanet.ops.faults import check
 from portanet.ops.floats import sign
-from portanet.ops.gathering import gather, one_of, take_checked, with_length
 from portanet.ops.logic import where
-from portanet.ops.operands import as_integer, as_real, as_tensor, on_device_of, result_dtype, unify
+from portanet.ops.operands import as_real, on_device_of, unify
 from portanet.ops.operation import operation
 from portanet.ops.powers import exp, log, log1p, logaddexp
-from portanet.ops.primitives import along, broadcast, cast, positions_along, reshape, spread, total
-from portanet.ops.reductions import largest
+from portanet.ops.primitives import broadcast, cast
 from portanet.ops.views import fitted
 
 __all__ = [
     "binary_cross_entropy",
     "binary_cross_entropy_with_logits",
-    "cross_entropy",
     "huber_loss",
     "kl_div",
     "l1_loss",
     "mse_loss",
-    "nll_loss",
     "smooth_l1_loss",
 ]
 
 Reduction: TypeAlias = Literal["mean", "sum", "none"]
 KLReduction: TypeAlias = Reduction | Literal["batchmean"]
 
-_MOST_CLASSES_COMPARED = 64  # in nll_loss: with more, a gather repays its launches
 _LEAST_LOG, _LEAST_VARIANCE = -100.0, 1e-12  # PyTorch's floors in binary_cross_entropy and in its derivative
 
 
@@ -67,23 +62,23 @@ def _pair(name: str, input: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     return x, y
 
 
-def _as_weight(name: str, option: str, weight: Tensor, x: Tensor) -> Tensor:
+def as_loss_weight(name: str, option: str, weight: Tensor, x: Tensor) -> Tensor:
     weight = on_device_of(name, x, weight, stable_dtype(x).arithmetic)
     if needs_gradient([weight._live()]):
         raise GradientError(f"{name}: {option} needs a gradient, which a loss does not give it; pass {option}.detach()")
     return weight
 
 
-def _reduced(losses: Tensor, reduction: str) -> Tensor:
+def reduce_losses(losses: Tensor, reduction: str) -> Tensor:
     return losses.mean() if reduction == "mean" else losses.sum() if reduction == "sum" else losses
 
 
 def _for_each_loss(grad: Tensor, x: Tensor, reduction: str) -> Tensor:
-    """The cotangent of the losses before `_reduced`."""
+    """The cotangent of the losses before `reduce_losses`."""
     return broadcast(grad, x.shape) / x.size if reduction == "mean" else broadcast(grad, x.shape)
 
 
-def _weighted_nll(coefficient: Tensor, nll: Tensor) -> Tensor:
+def weighted_nll(coefficient: Tensor, nll: Tensor) -> Tensor:
     """coefficient · nll, a negative log-likelihood. 0 · ∞ is 0 here, so that a class of probability 0 is harmless."""
     if coefficient.dtype is bool_:
         return where(coefficient, nll, 0)
@@ -97,7 +92,7 @@ def _regression(name: str, penalty: Callable[..., Tensor], derivative: Callable[
     """A loss of x − y. The backward pass recomputes that, as in half precision it would take more memory to keep."""
 
     def forward(x: Tensor, y: Tensor, *, working: DType, reduction: str, **settings: float) -> list[Tensor]:
-        return [_reduced(penalty(cast(x, working) - cast(y, working), **settings), reduction)]
+        return [reduce_losses(penalty(cast(x, working) - cast(y, working), **settings), reduction)]
 
     def backward(
         grad: Tensor, x: Tensor, y: Tensor, *, working: DType, reduction: str, **settings: float
@@ -174,7 +169,7 @@ def binary_cross_entropy(
     name = "binary_cross_entropy"
     x, target = _pair(name, input, target)
     if weight is not None:
-        fitted(name, weight := _as_weight(name, "weight", weight, x), x.shape)
+        fitted(name, weight := as_loss_weight(name, "weight", weight, x), x.shape)
     working = stable_dtype(x, target).arithmetic
     return _of_probabilities(x, target, weight, working=working, reduction=as_reduction(name, reduction))[0]
 
@@ -197,7 +192,7 @@ def _bernoulli_loss(
     is_stray = (x < 0) | (x > 1) | (p < 0) | (p > 1)
     is_sound = check(~is_stray, cast(~is_stray, int64), message=message, error=ArgumentError) != 0
     of_yes, of_no = _floored_logs(x)
-    return [_reduced(_scaled(where(is_sound, (p - 1) * of_no - p * of_yes, math.nan), weight), reduction)]
+    return [reduce_losses(_scaled(where(is_sound, (p - 1) * of_no - p * of_yes, math.nan), weight), reduction)]
 
 
 def _bernoulli_backward(
@@ -228,7 +223,7 @@ def binary_cross_entropy_with_logits(
     name = "binary_cross_entropy_with_logits"
     logits, target = _pair(name, input, target)
     weights = [
-        None if each is None else _as_weight(name, option, each, logits)
+        None if each is None else as_loss_weight(name, option, each, logits)
         for option, each in (("weight", weight), ("pos_weight", pos_weight))
     ]
     working = stable_dtype(logits, target).arithmetic
@@ -246,8 +241,8 @@ def _binary_cross_entropy(
     logits: Tensor, target: Tensor, weight: Tensor | None, pos_weight: Tensor | None, *, working: DType, reduction: str
 ) -> list[Tensor]:
     x, p = cast(logits, working), cast(target, working)
-    positive = _weighted_nll(_scaled(p, weight, pos_weight), logaddexp(-x, 0))
-    return [_reduced(positive + _weighted_nll(_scaled(1 - p, weight), logaddexp(x, 0)), reduction)]
+    positive = weighted_nll(_scaled(p, weight, pos_weight), logaddexp(-x, 0))
+    return [reduce_losses(positive + weighted_nll(_scaled(1 - p, weight), logaddexp(x, 0)), reduction)]
 
 
 def _binary_backward(
@@ -296,7 +291,7 @@ def _probabilities_and_ratios(x: Tensor, target: Tensor, working: DType, is_log:
 
 def _kl_div(x: Tensor, target: Tensor, *, working: DType, is_log: bool, reduction: str) -> list[Tensor]:
     p, ratios = _probabilities_and_ratios(x, target, working, is_log)
-    return [_reduced(p * ratios, reduction)]
+    return [reduce_losses(p * ratios, reduction)]
 
 
 def _kl_backward(
@@ -308,222 +303,3 @@ def _kl_backward(
 
 
 _divergence = Fused(_kl_div, _kl_backward)
-
-
-# Multi-class classification
-
-
-@operation(compute="nothing")
-def nll_loss(
-    input: Tensor,
-    target: Tensor,
-    weight: Tensor | None = None,
-    *,
-    ignore_index: int = -100,
-    reduction: Reduction = "mean",
-) -> Tensor:
-    """−weight[target] · input[target], where `input` holds the logarithms of probabilities.
-
-    `target` holds class indices. The shapes, `weight`, `ignore_index` and the mean are those of `cross_entropy`.
-    """
-    if result_dtype([target]).is_float:
-        raise DTypeError("nll_loss: the targets are floats, not class indices; convert them with astype")
-    return _classification("nll_loss", _nll, input, target, weight, ignore_index, reduction, 0.0)
-
-
-@operation(compute="nothing")
-def cross_entropy(
-    input: Tensor,
-    target: Tensor,
-    weight: Tensor | None = None,
-    *,
-    ignore_index: int = -100,
-    reduction: Reduction = "mean",
-    label_smoothing: float = 0.0,
-) -> Tensor:
-    """−Σ weight · q · log softmax(input) over the C classes, with q = (1 − ε) · p + ε / C for `label_smoothing` ε.
-
-    `input` holds logits, not probabilities: (classes,), (batch, classes) or (batch, classes, ...). `target` holds each
-    class's probability p in that very shape, or class indices in that shape without the classes. `weight` is
-    (classes,). An index equal to `ignore_index` has no loss, and the mean divides by the other indices' total weight.
-    """
-    if not 0 <= as_real("cross_entropy", label_smoothing) <= 1:
-        raise ArgumentError(f"cross_entropy: label_smoothing={label_smoothing} is not allowed; use 0 to 1")
-    return _classification(
-        "cross_entropy", _categorical, input, target, weight, ignore_index, reduction, float(label_smoothing)
-    )
-
-
-def _classification(
-    name: str,
-    fused: Fused,
-    input: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    ignore_index: int,
-    reduction: Reduction,
-    smoothing: float,
-) -> Tensor:
-    x = as_tensor(name, input)
-    target = on_device_of(name, x, target, result_dtype([target]))
-    if not x.dtype.is_float or target.dtype is bool_:
-        raise DTypeError(
-            f"{name}: expected float logits or log-probabilities with integer or float targets, not {x.dtype} with "
-            f"{target.dtype}; convert them with astype"
-        )
-    axis, is_soft = min(x.ndim - 1, 1), target.dtype.is_float
-    if axis < 0 or not x.shape[axis] or target.shape != (x.shape if is_soft else with_length(x.shape, axis)):
-        raise ShapeError(
-            f"{name}: an input of shape {x.shape} does not fit {target.dtype} targets of {target.shape}; with "
-            "(batch, classes), pass integer classes (batch,), or to cross_entropy float probabilities (batch, classes)"
-        )
-    ignored = as_integer(name, "ignore_index", ignore_index)
-    if is_soft and ignored >= 0:
-        raise ArgumentError(f"{name}: probabilities have no index to ignore; leave out ignore_index={ignored}")
-    if weight is not None and (weight := _as_weight(name, "weight", weight, x)).shape != (x.shape[axis],):
-        raise ShapeError(f"{name}: the weight has shape {weight.shape}; pass one a class, ({x.shape[axis]},)")
-    options = {"ignored": ignored, "reduction": as_reduction(name, reduction), "smoothing": smoothing}
-    return fused(x, target, weight, working=stable_dtype(x, target).arithmetic, **options)[0]
-
-
-class _Labels:
-    """A classification's targets and options, as the coefficient of each log-probability in the loss.
-
-    They are one-hot, smoothed and weighted. Comparing with each class, unlike a gather, fuses into one reduction.
-    """
-
-    def __init__(
-        self,
-        x: Tensor,
-        target: Tensor,
-        weight: Tensor | None,
-        *,
-        ignored: int,
-        reduction: str,
-        smoothing: float,
-        working: DType,
-    ) -> None:
-        self.axis, self._shape = min(x.ndim - 1, 1), x.shape
-        self._target, self._weight = target, weight
-        self._ignored, self._reduction, self._smoothing, self._working = ignored, reduction, smoothing, working
-        self.is_soft = target.dtype.is_float
-        if self.is_soft:
-            self._is_counted, coefficients = None, cast(target, working)
-        else:
-            classes = cast(self.across(target), int64)
-            self._is_counted = classes != ignored
-            coefficients = self._is_counted & (positions_along(x, self.axis) == classes)
-        if smoothing:
-            coefficients = self.counted((1 - smoothing) * cast(coefficients, working) + smoothing / x.shape[self.axis])
-        self.coefficients = self._weighted(coefficients)
-
-    def across(self, rows: Tensor) -> Tensor:
-        """One value a row, repeated for each class."""
-        return spread(rows, self._shape, (self.axis,))
-
-    def counted(self, values: Tensor) -> Tensor:
-        return values if self._is_counted is None else where(self._is_counted, values, 0)
-
-    def loss(self, name: str, nlls: Tensor) -> list[Tensor]:
-        """The loss, and what a mean of class indices divides by."""
-        losses = _weighted_nll(self.coefficients, nlls).sum(self.axis)
-        return self._reduced(losses, None if self.is_soft else self._classes_and_weights(name)[1])
-
-    def picked_loss(self, name: str, log_probabilities: Tensor) -> list[Tensor]:
-        """`loss` for class indices without smoothing, from one element of each row."""
-        classes, weights = self._classes_and_weights(name)
-        picked = gather(log_probabilities, reshape(classes, with_length(self._shape, self.axis, 1)), axis=self.axis)
-        nlls = -cast(reshape(picked, classes.shape), self._working)
-        return self._reduced(
-            where(cast(self._target, int64) != self._ignored, _weighted_nll(weights, nlls), 0), weights
-        )
-
-    def _reduced(self, losses: Tensor, weights: Tensor | None) -> list[Tensor]:
-        if self._reduction != "mean":
-            return [losses if self._reduction == "none" else losses.sum()]
-        if weights is None:
-            return [losses.sum() / math.prod(with_length(self._shape, self.axis))]
-        divisor = weights.sum()
-        return [losses.sum() / divisor, divisor]
-
-    def for_each_term(self, grad: Tensor, *divisor: Tensor) -> Tensor:
-        """The cotangent of the terms that `loss` adds up."""
-        if self._reduction == "none":
-            return self.across(grad)
-        each = broadcast(grad, self._shape)
-        if self._reduction == "sum":
-            return each
-        return each / (divisor[0] if divisor else math.prod(with_length(self._shape, self.axis)))
-
-    def of_whole_row(self, probabilities: Tensor) -> Tensor:
-        """Each probability times the sum of its row's coefficients."""
-        if self._weight is None and not self.is_soft:
-            return probabilities
-        return probabilities * self.across(total(self.coefficients, axes=(self.axis,)))
-
-    def to_target(self, by_coefficient: Tensor) -> Tensor:
-        return cast(self._weighted(by_coefficient) * (1 - self._smoothing), self._target.dtype)
-
-    def _weighted(self, values: Tensor) -> Tensor:
-        if self._weight is None:
-            return values
-        weights = broadcast(along(self._weight, self.axis, len(self._shape)), self._shape)
-        return values * cast(weights, self._working)
-
-    def _classes_and_weights(self, name: str) -> tuple[Tensor, Tensor]:
-        """Each row's class and its weight. A target that is neither a class nor ignored raises an IndexError later."""
-        labels = cast(self._target, int64)
-        is_counted = labels != self._ignored
-        classes = one_of(
-            where(is_counted, labels, 0), count=self._shape[self.axis], things="classes", subject=f"{name}: the target"
-        )
-        if self._weight is None:
-            return classes, cast(is_counted & (classes == labels), self._working)  # which fuses the range check
-        return classes, where(is_counted, cast(take_checked(self._weight, classes, axis=0), self._working), 0)
-
-
-def _nll_loss(x: Tensor, target: Tensor, weight: Tensor | None, **options: Any) -> list[Tensor]:
-    labels = _Labels(x, target, weight, **options)
-    if x.shape[labels.axis] > _MOST_CLASSES_COMPARED:
-        return labels.picked_loss("nll_loss", x)
-    return labels.loss("nll_loss", -cast(x, options["working"]))
-
-
-def _nll_backward(
-    grad: Tensor, x: Tensor, target: Tensor, weight: Tensor | None, *divisor: Tensor, **options: Any
-) -> list[Tensor | None]:
-    labels = _Labels(x, target, weight, **options)
-    return [cast(_weighted_nll(labels.coefficients, -labels.for_each_term(grad, *divisor)), x.dtype), None, None]
-
-
-def _cross_entropy(logits: Tensor, target: Tensor, weight: Tensor | None, **options: Any) -> list[Tensor]:
-    """The log-sum-exp trick. The maximum and the log of the sum stay apart, as adding them would round the latter."""
-    labels, working = _Labels(logits, target, weight, **options), options["working"]
-    maximum = cast(largest(logits.detach(), axes=(labels.axis,)), working)
-    log_sum = log(total(exp(cast(logits, working) - labels.across(maximum)), axes=(labels.axis,)))
-    # Not the negation of logits − maximum above: the compiler would merge the two, and store the result.
-    below_maximum = labels.across(maximum) - cast(logits, working)
-    loss, *divisor = labels.loss("cross_entropy", labels.across(log_sum) + below_maximum)
-    return [loss, maximum, log_sum, *divisor]
-
-
-def _cross_entropy_backward(
-    grad: Tensor,
-    logits: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    maximum: Tensor,
-    log_sum: Tensor,
-    *divisor: Tensor,
-    **options: Any,
-) -> list[Tensor | None]:
-    labels = _Labels(logits, target, weight, **options)
-    log_probabilities = cast(logits, maximum.dtype) - labels.across(maximum) - labels.across(log_sum)
-    each = labels.for_each_term(grad, *divisor)
-    errors = labels.of_whole_row(exp(log_probabilities)) - cast(labels.coefficients, maximum.dtype)
-    d_target = labels.to_target(-each * log_probabilities) if labels.is_soft else None
-    return [cast(labels.counted(each * errors), logits.dtype), d_target, None]
-
-
-_nll = Fused(_nll_loss, _nll_backward)
-_categorical = Fused(_cross_entropy, _cross_entropy_backward)

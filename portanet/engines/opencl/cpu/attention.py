@@ -59,7 +59,7 @@ class _CpuAttentionWriter:
         """It works in whole registers, and copies the block's keys into the half of local memory that tiles leave."""
         key_bytes = self._vectors * self._lanes * self._given.depth * self._dtype.itemsize
         has_room = key_bytes <= self._schedule.local_memory // 2
-        return has_room and self._lanes == self._run and self._given.depth % self._run == 0
+        return has_room and self._lanes == self._run and self._given.depth >= self._run
 
     def forward(self, spec: AttentionSpec) -> KernelSource:
         given = self._given
@@ -92,7 +92,8 @@ class _CpuAttentionWriter:
     def all_gradients(self, spec: AttentionGradientSpec) -> tuple[list[KernelSource], int]:
         """The kernel of `key_value_gradients`, with work-items that take whole heads and also sum dQ."""
         writer, heads_each = self._writer, max(self._heads // self._schedule.work_items, 1)
-        items, elements_each = -(-self._heads // heads_each), (self._streamed + _LONGEST_TILE) * self._given.depth
+        items = -(-self._heads // heads_each)
+        elements_each = (self._streamed + _LONGEST_TILE) * round_up(self._given.depth, self._run)
         workspace = Operand(WORKSPACE, self._dtype, (elements_each,))
         stores = writer.store(spec.query_grad, self._at("(row)", "(d)", lanes=self._run), "(x)")
         self._define("WORKSPACE", writer.address(workspace, Point(["get_group_id(0)"]), is_written=True))
@@ -191,7 +192,7 @@ class _CpuAttentionWriter:
         )
 
     def _moves_by_rows(self, operand: Operand, width: int) -> bool:
-        return self._lanes > 1 and width % self._lanes == 0 and operand.strides[-1] == 1
+        return 1 < self._lanes <= width and operand.strides[-1] == 1
 
     def _scatter(self, operand: Operand, *column: str) -> str:
         """The statement that stores the lanes of `x` in the rows from `row` on."""

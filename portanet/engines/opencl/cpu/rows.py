@@ -10,6 +10,7 @@ from portanet.engines.opencl.common.dialect import OpenCLDialect, storage_type
 from portanet.engines.opencl.common.source import template
 from portanet.engines.scalar import Operand
 
+ELEMENTS_IN_L1 = 2048
 MOST_ROWS_IN_A_BLOCK = 1024
 LONGEST_RUNNING_SUM = 1024  # a longer one loses too many digits
 LONGEST_KEPT_ROW = 16384

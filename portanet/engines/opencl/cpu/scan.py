@@ -8,14 +8,12 @@ from portanet.engines.axis_specs import ScanSpec
 from portanet.engines.codegen import Point, block, fill, walk
 from portanet.engines.opencl.common.lines import Lines, declare
 from portanet.engines.opencl.common.source import KernelSource, template
-from portanet.engines.opencl.cpu.rows import LONGEST_RUNNING_SUM, MOST_ROWS_IN_A_BLOCK, STREAMS
+from portanet.engines.opencl.cpu.rows import ELEMENTS_IN_L1, LONGEST_RUNNING_SUM, MOST_ROWS_IN_A_BLOCK, STREAMS
 from portanet.engines.specs import identity
 from portanet.layout import round_up
 
 if TYPE_CHECKING:
     from portanet.engines.opencl.cpu.schedule import CpuSchedule
-
-_ELEMENTS_IN_L1 = 2048
 
 
 def kernel(cpu: CpuSchedule, spec: ScanSpec) -> KernelSource:
@@ -27,7 +25,7 @@ def kernel(cpu: CpuSchedule, spec: ScanSpec) -> KernelSource:
     share = round_up(cpu.share_of(lines.rows, cost=lines.length), lanes)
     block_rows, chunk = min(share, MOST_ROWS_IN_A_BLOCK), LONGEST_RUNNING_SUM
     if lines.rows_adjoin:
-        chunk = max(_ELEMENTS_IN_L1 // min(block_rows, lines.rows), STREAMS)
+        chunk = max(ELEMENTS_IN_L1 // min(block_rows, lines.rows), STREAMS)
     elif lines.length > chunk:
         block_rows = 1
 

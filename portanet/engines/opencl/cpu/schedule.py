@@ -16,6 +16,7 @@ from portanet.engines.opencl.cpu import decoding, lu, matvec, scan, sort, winogr
 from portanet.engines.opencl.cpu.attention import attention_kernels
 from portanet.engines.opencl.cpu.matmul import Blocking, CpuTiles
 from portanet.engines.opencl.cpu.rows import (
+    ELEMENTS_IN_L1,
     LONGEST_KEPT_ROW,
     LONGEST_RUNNING_SUM,
     MOST_KEPT_VALUES,
@@ -42,7 +43,7 @@ _LONG_CHAINS = ("exp", "erf")
 _CACHE_PER_CORE = 32  # a core's private cache holds about `most_cached` / this
 _PREFETCH_DISTANCE = 1024
 _ELEMENTS_WORTH_A_PASS = 65536
-_ELEMENTS_IN_L1, _ELEMENTS_IN_L2 = 2048, 1 << 17
+_ELEMENTS_IN_L2 = 1 << 17
 
 
 @dataclass(frozen=True)
@@ -147,11 +148,11 @@ class CpuSchedule(OpenCLSchedule):
         cost = sum(min(prod(sweep.shape), span) for sweep in work.sweeps)
         shares = -(-self.work_items // work.parts)
         share = max(_ELEMENTS_WORTH_A_THREAD // cost, -(-rows.count // shares))
-        writer, distance, interleaved, unrolled = self.writer(rows.spec), 0, 1, 1
+        writer, lanes, distance, interleaved, unrolled = self.writer(rows.spec), self.lanes, 0, 1, 1
         sizes_vary = rows.spec.sizes_vary  # then the loops are those for large sizes, which take most of the time
         is_large = sizes_vary or rows.count * rows.length > self.most_cached // _CACHE_PER_CORE
         if lanes_share_a_row(rows, self.lanes):
-            block_rows = _ELEMENTS_IN_L1 // min(span, rows.length)
+            block_rows = ELEMENTS_IN_L1 // min(span, rows.length)
             is_worth_keeping = rows.reduced[-1] == rows.length and (sizes_vary or rows.length >= _SHORTEST_KEPT_ROW)
             if rows.length <= min(span, LONGEST_KEPT_ROW) and is_worth_keeping:
                 work = rows.remembering(MOST_KEPT_VALUES)
@@ -173,11 +174,9 @@ class CpuSchedule(OpenCLSchedule):
             block_rows = rows_in_l2 if rows.sweep_count > 1 else share
             if is_large and len(work.sweeps) == 1 and (sizes_vary or terms_are_streams(rows)):
                 unrolled = STREAMS
+            narrower = self._lanes_across(rows.spec, rows.kept[-1], rows.count * rows.length)
+            lanes = lanes if lanes_share_a_row(rows, narrower) else narrower
         block_rows = min(max(block_rows, 1), MOST_ROWS_IN_A_BLOCK)
-        lanes = self.lanes
-        if not lanes_share_a_row(rows, lanes):
-            lanes = self._lanes_across(rows.spec, rows.kept[-1], rows.count * rows.length)
-            lanes = self.lanes if lanes_share_a_row(rows, lanes) else lanes
         loops = RowLoops(rows, writer, lanes, distance, interleaved, unrolled)
         body = loops.body(work, span=span, share=share, block_rows=block_rows)
         return self.finish(rows.spec, writer, body, (-(-rows.count // share), work.parts))

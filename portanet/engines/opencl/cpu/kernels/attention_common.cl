@@ -51,10 +51,14 @@ $transpose
     const index_t begin = CAUSAL && KEYS_RESIDENT ? max(block_start + diagonal, (index_t)0) : 0;          \
     const index_t end = CAUSAL && !KEYS_RESIDENT ? min(block_start + BLOCK + diagonal, streamed_rows) : streamed_rows
 
+// Where the vector that begins at `d` of a row lies. The last of a ragged row is moved back, to overlap the one before.
+#define WITHIN(d, width, lanes) (width % lanes && d > width - lanes ? width - lanes : d)
+
 // Move vector `v` of a block from or to the operand X. If X_BY_ROWS, its accessor takes a vector along a row, and
 // squares of those are transposed. Otherwise the accessor gathers or scatters a column, which is slower.
 #define LOAD_BLOCK(block, X, width)                                            \
-    if (X##_BY_ROWS) for (int d = 0; d < width; d += LANES) {                  \
+    if (X##_BY_ROWS) for (int at = 0; at < width; at += LANES) {               \
+        const int d = WITHIN(at, width, LANES);                                \
         vector square[LANES];                                                  \
         UNROLL for (int i = 0; i < LANES; i++) square[i] = X(BLOCK_ROW(i), d); \
         TRANSPOSE(square);                                                     \
@@ -62,7 +66,8 @@ $transpose
     } else for (int d = 0; d < width; d++) block[d][v] = X(BLOCK_ROW(0), d)
 
 #define STORE_BLOCK(block, X, width)                                          \
-    if (X##_BY_ROWS) for (int d = 0; d < width; d += LANES) {                 \
+    if (X##_BY_ROWS) for (int at = 0; at < width; at += LANES) {              \
+        const int d = WITHIN(at, width, LANES);                               \
         vector square[LANES];                                                 \
         UNROLL for (int i = 0; i < LANES; i++) square[i] = block[d + i][v];   \
         TRANSPOSE(square);                                                    \
@@ -70,11 +75,13 @@ $transpose
     } else for (int d = 0; d < width; d++) X(BLOCK_ROW(0), d, block[d][v])
 
 // tile[j] = X[row] for each j < count, where `row` is an expression in j.
-#define LOAD_TILE(tile, X, width, count, row)                            \
-    for (uint at = 0; at < count * width; at += width % RUN ? 1 : RUN) { \
-        const int j = at / width, d = at % width;                        \
-        if (width % RUN) tile[j][d] = X(row, d);                         \
-        else vstore$run(X##_RUN(row, d), 0, &tile[j][d]);                \
+#define PADDED(width) (width < RUN ? width : (width + RUN - 1) / RUN * RUN)
+#define LOAD_TILE(tile, X, width, count, row)                                    \
+    for (uint at = 0; at < count * PADDED(width); at += width < RUN ? 1 : RUN) { \
+        const int j = at / PADDED(width), along = at % PADDED(width);            \
+        const int d = width < RUN ? along : WITHIN(along, width, RUN);           \
+        if (width < RUN) tile[j][d] = X(row, d);                                 \
+        else vstore$run(X##_RUN(row, d), 0, &tile[j][d]);                        \
     }
 
 // TILE_ROW pads a ragged tile with copies of the last row. Their weight is 0, but 0 · ∞ is NaN, so V and dO get zeros.

@@ -65,6 +65,7 @@ __local number query_tile[TILE][DEPTH] ALIGNED, grad_tile[TILE][VALUE_DEPTH] ALI
 #if $one_pass
 __local number key_rows[BLOCK][DEPTH] ALIGNED;  // the block's keys again, not transposed
 __global number *query_grad = WORKSPACE;        // one head's dQ, with room for a tile of padding
+enum { PITCH = PADDED(DEPTH) };                 // each vector has its own room there, even one that overlaps
 const index_t first_head = get_group_id(0) * HEADS_EACH, end_head = min(first_head + HEADS_EACH, (index_t)HEADS);
 const index_t first_block = 0, end_block = blocks;
 #else
@@ -75,7 +76,7 @@ const index_t first_block = get_group_id(0) % blocks, end_block = first_block + 
 for (index_t batch = first_head; batch < end_head; batch++) {
     $unravel_batch
     #if $one_pass
-    for (index_t at = 0; at < (streamed_rows + TILE) * DEPTH; at += RUN) vstore$run((run)0, 0, query_grad + at);
+    for (index_t at = 0; at < (streamed_rows + TILE) * PITCH; at += RUN) vstore$run((run)0, 0, query_grad + at);
     #endif
 
     for (index_t block = first_block; block < end_block; block++) {
@@ -110,16 +111,18 @@ for (index_t batch = first_head; batch < end_head; batch++) {
             // along the depth. The keys before `first_stored` were counted by the block before.
             number ds[TILE][BLOCK] ALIGNED;
             for (index_t j = 0; j < TILE; j++) EACH_VECTOR vstore$run(score_grads[j][v], v, ds[j]);
-            enum { RUNS = DEPTH % (2 * RUN) ? 1 : 2 };
+            enum { RUNS = PITCH % (2 * RUN) ? 1 : 2 };
             for (index_t j = 0; j < TILE; j += TILE_STEP) for (index_t d = 0; d < DEPTH; d += RUNS * RUN) {
                 run sums[TILE_STEP][RUNS];
-                __global number *corner = query_grad + (tile_start + j) * DEPTH + d;
+                __global number *corner = query_grad + (tile_start + j) * PITCH + d;
                 UNROLL for (int i = 0; i < TILE_STEP * RUNS; i++) sums[i / RUNS][i % RUNS] = (run)0;
                 _Pragma("unroll 1") for (index_t k = first_stored - block_start; k < BLOCK; k++)
-                    UNROLL for (int i = 0; i < TILE_STEP; i++) UNROLL for (int r = 0; r < RUNS; r++)
-                        sums[i][r] = fma((run)ds[j + i][k], vload$run(r, &key_rows[k][d]), sums[i][r]);
+                    UNROLL for (int i = 0; i < TILE_STEP; i++) UNROLL for (int r = 0; r < RUNS; r++) {
+                        const run keys = vload$run(0, &key_rows[k][WITHIN(d + r * RUN, DEPTH, RUN)]);
+                        sums[i][r] = fma((run)ds[j + i][k], keys, sums[i][r]);
+                    }
                 UNROLL for (int i = 0; i < TILE_STEP; i++) UNROLL for (int r = 0; r < RUNS; r++)
-                    vstore$run(vload$run(r, corner + i * DEPTH) + sums[i][r], r, corner + i * DEPTH);
+                    vstore$run(vload$run(r, corner + i * PITCH) + sums[i][r], r, corner + i * PITCH);
             }
             #endif
         }
@@ -132,8 +135,8 @@ for (index_t batch = first_head; batch < end_head; batch++) {
 
     #if $one_pass
     for (index_t row = 0; row < streamed_rows; row++) for (index_t d = 0; d < DEPTH; d += RUN) {
-        const run sums = vload$run(0, query_grad + row * DEPTH + d);
-        QUERY_GRAD_RUN(row, d, sums);
+        const run sums = vload$run(0, query_grad + row * PITCH + d);
+        QUERY_GRAD_RUN(row, WITHIN(d, DEPTH, RUN), sums);
     }
     #endif
 }
