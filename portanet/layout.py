@@ -86,6 +86,11 @@ def dense(shape: Shape, order: Axes) -> Layout:
     return contiguous(tuple([shape[axis] for axis in order])).permute(inverse(order))
 
 
+def with_length(shape: Shape, axis: int, *lengths: int) -> Shape:
+    """The shape with these lengths in the place of that axis."""
+    return (*shape[:axis], *lengths, *shape[axis + 1 :])
+
+
 def inverse(axes: Axes) -> Axes:
     """The permutation that undoes `axes`."""
     return tuple(sorted(range(len(axes)), key=axes.__getitem__))

@@ -56,13 +56,15 @@ def compile_graph(
         tasks = [task for group in groups for task in lower(group, specialize=specialize)]
     else:
         tasks = lower_for_any_size(groups, built)
+    if not device.in_place:  # a copy that overwrites its source is dropped, and so never launched
+        tasks = [task if task.is_copy else replace(task, overwritable=()) for task in tasks]
     printer.show("ordered and lowered", printer.tasks(tasks))
     may_fault = any(isinstance(node.op, CheckOp) for node in nodes)
     inputs = [*inputs, *[node.base for node in outputs[len(outputs) - placed :]]]
     plan = plan_memory(tasks, inputs, scalars, outputs, donors, may_fault=may_fault)
     printer.show("plan", printer.plan(plan))
     if saves_launches:
-        plan = bundled(plan, len(inputs), device.max_operands)
+        plan = bundled(plan, len(inputs), device)
         printer.show("bundled plan", printer.plan(plan))
 
     def with_body(step: Step) -> Step:

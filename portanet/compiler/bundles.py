@@ -9,6 +9,7 @@ from math import prod
 from typing import TypeAlias
 
 from portanet.compiler.memory import Plan, Step
+from portanet.engines.interface import DeviceInfo
 from portanet.engines.optional_specs import BundleSpec, Member, QuantizedMatmulSpec, RowSpec
 from portanet.engines.specs import GatherSpec, KernelSpec, MapSpec, MatmulSpec, ReduceSpec, ScatterSpec
 
@@ -21,7 +22,7 @@ _MOST_ALLOCATED = 1 << 16  # bytes, since a bundle holds all its members' buffer
 _MOST_SCATTERED = 16  # along a scatter's axis, since in a bundle those updates are made one after another
 
 
-def bundled(plan: Plan, fault_word: int, max_operands: int) -> Plan:
+def bundled(plan: Plan, fault_word: int, device: DeviceInfo) -> Plan:
     """Each step joins the earliest of the last few launches that it can, or else begins one."""
     launches: list[Chains] = []
     for step in plan.steps:
@@ -31,7 +32,7 @@ def bundled(plan: Plan, fault_word: int, max_operands: int) -> Plan:
             if any(_conflict(step, each, fault_word) for chain in launches[earliest] for each in chain):
                 break
         for at in range(earliest, len(launches)):
-            if longer := _extended(launches[at], step, fault_word, max_operands):
+            if longer := _extended(launches[at], step, fault_word, device):
                 launches[at] = longer
                 break
         else:
@@ -45,10 +46,12 @@ def bundled(plan: Plan, fault_word: int, max_operands: int) -> Plan:
     return replace(plan, steps=tuple(replace(step, free=tuple(finished[at])) for at, step in enumerate(steps)))
 
 
-def _extended(chains: Chains, step: Step, fault_word: int, max_operands: int) -> Chains | None:
+def _extended(chains: Chains, step: Step, fault_word: int, device: DeviceInfo) -> Chains | None:
     """The chains with one more step, which goes after all those that it depends on. None if it cannot join them."""
     steps = [step, *(each for chain in chains for each in chain)]
-    if len(steps) > _MOST_MEMBERS or sum(len(each.regions) + len(each.scalars) for each in steps) > max_operands:
+    if len(steps) > _MOST_MEMBERS or sum(len(each.regions) + len(each.scalars) for each in steps) > device.max_operands:
+        return None
+    if device.max_bindings and len({buffer for each in steps for buffer, _ in each.regions}) > device.max_bindings:
         return None
     if not all(
         0 < _points(each) <= _MOST_POINTS and sum(n for _, n in each.allocate) <= _MOST_ALLOCATED for each in steps
@@ -56,7 +59,8 @@ def _extended(chains: Chains, step: Step, fault_word: int, max_operands: int) ->
         return None
     needed = [any(_conflict(step, each, fault_word) for each in chain) for chain in chains]
     joined = [each for chain, is_needed in zip(chains, needed, strict=True) if is_needed for each in chain] + [step]
-    if any(needed) and any(_points(each) > BundleSpec.MOST_CHAINED_POINTS for each in joined):
+    is_too_large = any(_points(each) > BundleSpec.MOST_CHAINED_POINTS for each in joined)
+    if any(needed) and (is_too_large or not device.in_place):
         return None
     return [chain for chain, is_needed in zip(chains, needed, strict=True) if not is_needed] + [joined]
 

@@ -14,7 +14,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from math import prod
 
 from portanet.compiler.groups import Group, Loop, Read
-from portanet.compiler.node_ops import IndexOp, InsertOp, MatmulOp, Pointwise, ReduceOp, ResultOp
+from portanet.compiler.node_ops import IndexOp, InsertOp, IterationOp, MatmulOp, Pointwise, ReduceOp, ResultOp, ScalarOp
 from portanet.compiler.nodes import Node
 from portanet.compiler.rows import RowGroup, domain_of, merge_rows
 from portanet.engines.interface import DeviceInfo
@@ -23,6 +23,7 @@ from portanet.engines.scalar import Constant
 from portanet.layout import Layout
 
 _MOST_NODES = 512  # compile time grows faster than a kernel's length
+_NUMBERS = Constant, IterationOp, ScalarOp  # which reach a kernel as scalars
 _TINY = 1024  # a map of fewer points costs less than its launch
 
 
@@ -47,7 +48,7 @@ def fuse(
 class _Fuser:
     def __init__(self, outputs: Sequence[Node], device: DeviceInfo, constants_are_operands: bool) -> None:
         self._outputs = {node.base for node in outputs}
-        self._max_operands = device.max_operands
+        self._device = device
         self._has_rows = RowSpec in device.optional_families
         self._inlined_ops = (IndexOp,) if constants_are_operands else (IndexOp, Constant)
         self.group_of: dict[Node, Group] = {}
@@ -142,7 +143,7 @@ class _Fuser:
             return None
         operands = group.operands - {read.source for read in reads} | self._operands(node)
         operands |= {node} if is_stored else set()
-        if shape is None or len(operands) >= self._max_operands:  # one is kept for the fault word
+        if shape is None or not self._fit(operands):
             return None
         loop.shape, group.operands = shape, operands
         return group, loop
@@ -159,7 +160,7 @@ class _Fuser:
                 return False
         operands = target.operands | group.operands
         shape = target.body.shape_with(group.body.shape, group.body.strided)
-        if shape is None or len(operands) >= self._max_operands:
+        if shape is None or not self._fit(operands):
             return False
         target.body.shape, target.operands = shape, operands
         target.body.nodes += group.body.nodes
@@ -181,13 +182,20 @@ class _Fuser:
         if not self._has_rows or not is_in_phase or not (is_ready or target not in self._has_readers):
             return False
         rows = merge_rows(target, group, target.position if is_ready else group.position)
-        if rows is None or len(nodes := list(rows.nodes())) > _MOST_NODES or len(rows.operands) >= self._max_operands:
+        if rows is None or len(nodes := list(rows.nodes())) > _MOST_NODES or not self._fit(rows.operands):
             return False
         if target in self._has_readers:
             self._has_readers.add(rows)
         self.group_of |= dict.fromkeys(nodes, rows)
         self.loop_of |= dict.fromkeys(nodes, rows.body)
         return True
+
+    def _fit(self, operands: set[Node]) -> bool:
+        """Whether one kernel can take these, and the fault word."""
+        most = self._device.max_bindings
+        if len(operands) >= self._device.max_operands:
+            return False
+        return most is None or len({each.base for each in operands if not isinstance(each.base.op, _NUMBERS)}) < most
 
     def _source(self, read: Read, reader: Group) -> Group | None:
         source = self.group_of.get(read.source.base)

@@ -37,6 +37,10 @@ class DeviceInfo:
     """Bytes in one buffer, if limited."""
     max_operands: int = 48
     """Fusion keeps a kernel's regions and scalars, together, to this many."""
+    max_bindings: int | None = None
+    """Fusion also keeps the different buffers behind those regions to this many, apart from any workspace."""
+    in_place: bool = True
+    """False if a launch must never read through one region a buffer that it writes through another."""
     optional_families: frozenset[type[KernelSpec]] = frozenset()
     """The specs that the engine compiles beyond the required five. The core decomposes the others."""
     float64: bool = True

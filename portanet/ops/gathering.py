@@ -9,7 +9,7 @@ from portanet.core.tensor import Tensor, TensorLike
 from portanet.core.transfer import needs_values
 from portanet.dtypes import int64
 from portanet.errors import ArgumentError, IndexingError, ShapeError
-from portanet.layout import Shape, inverse
+from portanet.layout import inverse, with_length
 from portanet.ops.faults import check
 from portanet.ops.logic import where
 from portanet.ops.operands import as_axis, as_integer, as_tensor, common_shape, on_device_of, require, result_dtype
@@ -84,10 +84,6 @@ put_at.derivatives(
     indices=None,
     updates=lambda grad, indices, axis: _updates_gradient(grad, indices, axis=axis),
 )
-
-
-def with_length(shape: Shape, axis: int, *lengths: int) -> Shape:
-    return (*shape[:axis], *lengths, *shape[axis + 1 :])
 
 
 def in_range(indices: Tensor, length: int) -> Tensor:

@@ -10,10 +10,10 @@ from portanet.core.dispatch import Op
 from portanet.core.tensor import Tensor
 from portanet.dtypes import bool_
 from portanet.errors import IndexingError, ShapeError
-from portanet.layout import Shape, inverse
+from portanet.layout import Shape, inverse, with_length
 from portanet.ops import writes
 from portanet.ops.creation import asarray
-from portanet.ops.gathering import checked, gather, in_range, put_at, take_checked, with_length
+from portanet.ops.gathering import checked, gather, in_range, put_at, take_checked
 from portanet.ops.logic import where
 from portanet.ops.operands import common_shape, on_device_of, result_dtype
 from portanet.ops.operation import operation

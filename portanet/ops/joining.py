@@ -14,8 +14,8 @@ from portanet.core.foreign import refuse_pytorch
 from portanet.core.tensor import Axes, Tensor
 from portanet.dtypes import DType
 from portanet.errors import ArgumentError, DTypeError, ShapeError
-from portanet.layout import Layout, Shape, dense
-from portanet.ops.gathering import take_checked, with_length
+from portanet.layout import Layout, Shape, dense, with_length
+from portanet.ops.gathering import take_checked
 from portanet.ops.logic import where
 from portanet.ops.operands import as_axis, as_integers, as_shape, as_tensor, from_host, unify
 from portanet.ops.operation import operation

@@ -14,9 +14,9 @@ from portanet.engines.axis_specs import ScanSpec
 from portanet.engines.scalar import Reduction
 from portanet.engines.specs import identity
 from portanet.errors import ArgumentError, ShapeError
-from portanet.layout import dense, inverse
+from portanet.layout import dense, inverse, with_length
 from portanet.ops.arithmetic import add, maximum, multiply
-from portanet.ops.gathering import gather, with_length
+from portanet.ops.gathering import gather
 from portanet.ops.joining import concat, join
 from portanet.ops.logic import where
 from portanet.ops.operands import as_axis, as_integer, as_tensor, unify

@@ -7,8 +7,9 @@ from portanet.core.tensor import Tensor, TensorLike
 from portanet.core.transfer import literal, needs_values
 from portanet.dtypes import bool_, int64
 from portanet.errors import ArgumentError, ShapeError
+from portanet.layout import with_length
 from portanet.ops.arithmetic import minimum
-from portanet.ops.gathering import as_indices, gather, put_at, take_checked, with_length
+from portanet.ops.gathering import as_indices, gather, put_at, take_checked
 from portanet.ops.joining import join
 from portanet.ops.operands import as_axis, as_integer, as_tensor, unify
 from portanet.ops.operation import operation

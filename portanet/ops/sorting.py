@@ -11,9 +11,9 @@ from portanet.core.transfer import literal
 from portanet.dtypes import int64
 from portanet.engines.axis_specs import SortSpec
 from portanet.errors import ArgumentError, ShapeError
-from portanet.layout import contiguous
+from portanet.layout import contiguous, with_length
 from portanet.ops.arithmetic import minimum
-from portanet.ops.gathering import add_at, as_indices, checked, gather, with_length
+from portanet.ops.gathering import add_at, as_indices, checked, gather
 from portanet.ops.logic import where
 from portanet.ops.operands import as_axis, as_integer, as_tensor, unify
 from portanet.ops.operation import operation

@@ -15,9 +15,9 @@ from portanet.core.tensor import Tensor
 from portanet.dtypes import DType, int64
 from portanet.engines.optional_specs import BlockSpec, CholeskySpec, TriangularSolveSpec
 from portanet.errors import LinAlgError, ShapeError
-from portanet.layout import contiguous
+from portanet.layout import contiguous, with_length
 from portanet.ops.faults import check, raise_if_faulted
-from portanet.ops.gathering import gather, with_length
+from portanet.ops.gathering import gather
 from portanet.ops.grids import tril, triu
 from portanet.ops.logic import where
 from portanet.ops.operands import common_shape, unify

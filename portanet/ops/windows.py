@@ -10,8 +10,7 @@ from portanet.compiler.nodes import Node
 from portanet.core.dispatch import Op, Primitive, View
 from portanet.core.tensor import Tensor
 from portanet.core.transfer import literal
-from portanet.layout import Layout, contiguous
-from portanet.ops.gathering import with_length
+from portanet.layout import Layout, contiguous, with_length
 from portanet.ops.primitives import cast, insert, part, ranges_of, reshape, select, zero
 
 FEW_TAPS = 9

@@ -1,15 +1,22 @@
-"""What differs between C-like languages."""
+"""What differs between languages."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from portanet.dtypes import DType
+from portanet.dtypes import DType, bool_
+from portanet.engines.codegen.text import block
 
 
 @dataclass(frozen=True)
 class Dialect(ABC):
-    """Spells expressions on registers of `lanes` values each. Arguments and results are source text."""
+    """Spells statements, and expressions on registers of `lanes` values each. Arguments and results are source text.
+
+    What is not abstract is spelt as in C. An *index* is a signed integer that counts or addresses, of the type
+    `index_t`. Outside a dialect, the kit writes only names, `array[index]`, and infix arithmetic and comparisons of
+    indices.
+    """
 
     lanes: int = 1
 
@@ -61,6 +68,14 @@ class Dialect(ABC):
     def report_fault(self, fault_word: str, code: str, value: str) -> str:
         """A statement that records a fault, unless one is recorded."""
 
+    def operate(self, left: str, operator: str, right: str, dtype: DType) -> str:
+        """One of C's `+ - * / & | ^ << >>` on two `dtype` registers."""
+        return f"{left} {operator} {right}"
+
+    def negate(self, operator: str, value: str, dtype: DType) -> str:
+        """C's `-` of a float, `~` of an integer, or `!` of a `bool`."""
+        return f"{operator}{value}"
+
     def saturate(self, value: str, source: DType, target: DType, truncate: str) -> str:
         """The `cast` of a float to an integer, from `truncate`, the language's own conversion.
 
@@ -69,10 +84,80 @@ class Dialect(ABC):
         limits = target.limits
         lowest, too_high = (self.literal(limit, source) for limit in (limits.min, limits.max + 1))
         is_low, is_high = self.compare(value, "<", lowest, source), self.compare(value, ">=", too_high, source)
-        is_inside = f"({self.compare(value, '>=', lowest, source)}) & ({self.compare(value, '<', too_high, source)})"
+        above, below = self.compare(value, ">=", lowest, source), self.compare(value, "<", too_high, source)
+        is_inside = self.operate(f"({above})", "&", f"({below})", bool_)
         result = f"{truncate}({self.select(is_inside, value, self.literal(0, source), source)})"
         result = self.select(is_low, self.literal(limits.min, target), result, target)
         return self.select(is_high, self.literal(limits.max, target), result, target)
+
+    # Indices and pointers
+
+    def to_index(self, integer: str) -> str:
+        """A one-lane integer register as an index."""
+        return f"(index_t)({integer})"
+
+    def choose(self, condition: str, chosen: str, otherwise: str) -> str:
+        """One of two indices."""
+        return f"({condition} ? {chosen} : {otherwise})"
+
+    def least(self, first: str, second: str) -> str:
+        """The lesser of two indices."""
+        return self.choose(f"{first} < {second}", first, second)
+
+    def both(self, first: str, second: str) -> str:
+        """Of two conditions. The second is evaluated only if the first holds."""
+        return f"{first} && {second}"
+
+    def either(self, first: str, second: str) -> str:
+        """Of two conditions. The second is evaluated only if the first fails."""
+        return f"{first} || {second}"
+
+    def advance(self, pointer: str, index: str) -> str:
+        """The pointer to `pointer[index]`."""
+        return f"{pointer} + {index}"
+
+    def reinterpret(self, pointer: str, dtype: DType) -> str:
+        """A pointer to the same place, for numbers of 32 or 64 bits."""
+        return f"(({self.type(dtype)} *){pointer})"
+
+    # Statements
+
+    def declare(self, name: str, dtype: DType, value: str, *, varies: bool = False) -> str:
+        """A register. It may be assigned again only if it `varies`."""
+        return f"{'' if varies else 'const '}{self.type(dtype)} {name} = {value};"
+
+    def declare_index(self, name: str, value: str, *, varies: bool = False) -> str:
+        return f"{'' if varies else 'const '}index_t {name} = {value};"
+
+    def declare_array(self, name: str, dtype: DType, length: int) -> str:
+        """Registers with no value yet."""
+        return f"{self.type(dtype)} {name}[{length}];"
+
+    def assign(self, variable: str, value: str) -> str:
+        return f"{variable} = {value};"
+
+    def scope(self, body: Sequence[str]) -> list[str]:
+        """The statements, whose names end with them."""
+        return block("", body)
+
+    def branch(self, condition: str, body: Sequence[str], otherwise: Sequence[str] = ()) -> list[str]:
+        return block(f"if ({condition})", body) + (block("else", otherwise) if otherwise else [])
+
+    def repeat(self, condition: str, body: Sequence[str]) -> list[str]:
+        """`body`, while the condition holds."""
+        return block(f"while ({condition})", body)
+
+    def loop(
+        self, counter: str, start: str | None, condition: str, step: str, body: Sequence[str], *, unroll: int = 1
+    ) -> list[str]:
+        """`repeat`, adding `step` to an index after each turn. A `start` declares that index. `unroll` is a hint."""
+        first = ";" if start is None else self.declare_index(counter, start, varies=True)
+        hint = [f"#pragma unroll {unroll}"] if unroll > 1 else []
+        return hint + block(f"for ({first} {condition}; {counter} += {step})", body)
+
+    def unrolled(self, counter: str, count: int, body: Sequence[str]) -> list[str]:
+        """`body` for each `counter` from 0 to `count` − 1, which the compiler must see as a constant."""
+        return ["#pragma unroll", *self.loop(counter, "0", f"{counter} < {count}", "1", body)]
 
 
 @dataclass(frozen=True)

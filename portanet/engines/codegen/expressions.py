@@ -17,16 +17,16 @@ def expression(dialect: Dialect, primitive: str, dtype: DType, *args: str) -> st
         case [name, x, y] if name in _ARITHMETIC:
             return _arithmetic(dialect, x, _ARITHMETIC[name], y, dtype)
         case [name, x, y] if name in _BITWISE:
-            return f"{x} {_BITWISE[name]} {y}"
+            return dialect.operate(x, _BITWISE[name], y, dtype)
         case [name, x, y] if name in _COMPARISONS:
             return _compare(dialect, x, _COMPARISONS[name], y, dtype)
         case ["quotient" | "shift_right", x, y]:
             wide = integer_type(max(dtype.itemsize, 4), signed=dtype.kind == "int")
             return _computed_in(wide, dialect, x, "/" if primitive == "quotient" else ">>", y, dtype)
         case ["not", x]:
-            return f"!{x}" if dtype is bool_ else f"~{x}"
+            return dialect.negate("!" if dtype is bool_ else "~", x, dtype)
         case ["negative", x]:
-            return f"-{x}" if dtype.is_float else _arithmetic(dialect, zero, "-", x, dtype)
+            return dialect.negate("-", x, dtype) if dtype.is_float else _arithmetic(dialect, zero, "-", x, dtype)
         case ["abs", x] if dtype.is_integer:
             negated = expression(dialect, "negative", dtype, x)
             return dialect.select(dialect.compare(x, "<", zero, dtype), negated, x, dtype)
@@ -35,7 +35,8 @@ def expression(dialect: Dialect, primitive: str, dtype: DType, *args: str) -> st
         case ["maximum" | "minimum", x, y]:
             if dtype.is_float:  # C's fmax and fmin drop a NaN. With a constant y, this is one comparison.
                 loses = dialect.compare(x, "<=" if primitive == "maximum" else ">=", y, dtype)
-                wins = f"(!({loses})) & ({dialect.compare(y, '==', y, dtype)})"
+                holds, is_number = dialect.negate("!", f"({loses})", bool_), dialect.compare(y, "==", y, dtype)
+                wins = dialect.operate(f"({holds})", "&", f"({is_number})", bool_)
             else:
                 wins = _compare(dialect, x, ">" if primitive == "maximum" else "<", y, dtype)
             return dialect.select(wins, x, y, dtype)
@@ -44,14 +45,14 @@ def expression(dialect: Dialect, primitive: str, dtype: DType, *args: str) -> st
 
 def _arithmetic(dialect: Dialect, x: str, operator: str, y: str, dtype: DType) -> str:
     if dtype.is_float:
-        return f"{x} {operator} {y}"
+        return dialect.operate(x, operator, y, dtype)
     # Signed overflow is undefined, and narrow integers are promoted to signed ones; wide unsigned ones wrap.
     return _computed_in(integer_type(max(dtype.itemsize, 4), signed=False), dialect, x, operator, y, dtype)
 
 
 def _computed_in(wide: DType, dialect: Dialect, x: str, operator: str, y: str, dtype: DType) -> str:
     x, y = (dialect.convert(value, dtype, wide) for value in (x, y))
-    return dialect.convert(f"{x} {operator} {y}", wide, dtype)
+    return dialect.convert(dialect.operate(x, operator, y, wide), wide, dtype)
 
 
 def _compare(dialect: Dialect, x: str, operator: str, y: str, dtype: DType) -> str:

@@ -1,20 +1,19 @@
-"""Loops over shapes. They declare variables of type `index_t`, which the kernel defines as a signed integer."""
+"""Loops over shapes."""
 
 from collections.abc import Callable
 
-from portanet.engines.codegen.text import block
 from portanet.engines.codegen.writer import KernelWriter
 from portanet.layout import Shape
 
 
 def unravel(writer: KernelWriter, flat: str, shape: Shape, name: str) -> tuple[list[str], list[str]]:
     """Statements that turn the row-major position `flat` into coordinates `name0, name1, ...`, and those names."""
-    lines = []
+    dialect, lines = writer.dialect(), []
     for axis in reversed(range(1, len(shape))):
         length = writer.size(f"{name}{axis}_count", shape[axis])
-        lines.append(f"const index_t {name}{axis} = {flat} % {length};")
+        lines.append(dialect.declare_index(f"{name}{axis}", f"{flat} % {length}"))
         flat = f"{flat} / {length}"
-    lines += [f"const index_t {name}0 = {flat};"] if shape else []
+    lines += [dialect.declare_index(f"{name}0", flat)] if shape else []
     return lines[::-1], [f"{name}{axis}" for axis in range(len(shape))]
 
 
@@ -31,29 +30,30 @@ def walk(
     Each row goes in vectors of `lanes`, then singly. `span` starts at a multiple of `lanes`, and ends at one or at the
     end of the shape.
     """
-    begin, end = span
+    dialect, (begin, end) = writer.dialect(), span
     coordinates = [f"{name}{axis}" for axis in range(len(shape))]
     column, stop, left = coordinates[-1], f"{name}_stop", f"{name}_left"
     has_vectors = lanes > 1 and not (writer.specialize and shape[-1] < lanes)
     has_singles = not (has_vectors and writer.specialize and shape[-1] % lanes == 0)
     row = []
     if has_vectors:
-        row += block(f"for (; {column} + {lanes} <= {stop}; {column} += {lanes})", body(coordinates, lanes))
+        row += dialect.loop(column, None, f"{column} + {lanes} <= {stop}", str(lanes), body(coordinates, lanes))
     if has_singles:
-        row += block(f"for (; {column} < {stop}; {column}++)", body(coordinates, 1))
+        row += dialect.loop(column, None, f"{column} < {stop}", "1", body(coordinates, 1))
     if len(shape) == 1:
-        return [f"index_t {column} = {begin};", f"const index_t {stop} = {end};", *row]
+        return [dialect.declare_index(column, begin, varies=True), dialect.declare_index(stop, end), *row]
 
     # Only the first row's coordinates take divisions. From there they count up, as an odometer does.
     setup, first = unravel(writer, f"({begin})", shape, f"{name}_first")
-    setup += [f"index_t {each} = {start};" for each, start in zip(coordinates, first, strict=True)]
+    starts = zip([*coordinates, left], [*first, f"{end} - ({begin})"], strict=True)
+    setup += [dialect.declare_index(each, start, varies=True) for each, start in starts]
     *lengths, width = [writer.size(f"{name}_first{axis}_count", shape[axis]) for axis in range(1, len(shape))]
-    advance = [f"{coordinates[0]}++;"]
-    for coordinate, length in zip(coordinates[1:], lengths, strict=False):
-        advance = block(f"if (++{coordinate} == {length})", [f"{coordinate} = 0;", *advance])
+    advance = [dialect.assign(coordinates[0], f"{coordinates[0]} + 1")]
+    for each, length in zip(coordinates[1:], lengths, strict=False):
+        carry = dialect.branch(f"{each} == {length}", [dialect.assign(each, "0"), *advance])
+        advance = [dialect.assign(each, f"{each} + 1"), *carry]
     cut_row = [
-        f"const index_t {stop} = {column} + {left} < {width} ? {column} + {left} : {width};",
-        f"{left} -= {stop} - {column};",
+        dialect.declare_index(stop, dialect.least(f"{column} + {left}", width)),
+        dialect.assign(left, f"{left} - ({stop} - {column})"),
     ]
-    rows = block(f"for (index_t {left} = {end} - ({begin}); {left} > 0; {column} = 0)", cut_row + row + advance)
-    return block("", setup + rows)
+    return dialect.scope(setup + dialect.repeat(f"{left} > 0", [*cut_row, *row, *advance, dialect.assign(column, "0")]))

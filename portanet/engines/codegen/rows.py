@@ -13,7 +13,6 @@ from math import prod
 from typing import NamedTuple, TypeAlias
 
 from portanet.dtypes import DType
-from portanet.engines.codegen.text import block
 from portanet.engines.codegen.writer import WORKSPACE, KernelWriter, Point
 from portanet.engines.optional_specs import RowSpec
 from portanet.engines.scalar import (
@@ -174,10 +173,10 @@ class Rows:
 
             def visit(writer: KernelWriter, at: Point, values: Values) -> tuple[list[str], list[str]]:
                 *row, part = at.coordinates
-                register = writer.dialect(at.lanes).type(self.dtype)
+                declare = writer.dialect(at.lanes).declare
                 names = [f"part_of_{total.name}" for total in totals]
                 loads = [writer.load(partials, place(total, row, part, at.lanes)) for total in totals]
-                return [f"const {register} {name} = {load};" for name, load in zip(names, loads, strict=True)], names
+                return [declare(name, self.dtype, load) for name, load in zip(names, loads, strict=True)], names
 
             return [Sweep((parts,), totals, self._for_each_row([], ""), visit, True, True)] if totals else []
 
@@ -191,7 +190,7 @@ class Rows:
             ]
 
         def end_row_once(writer: KernelWriter, row: Point, totals: Values) -> list[str]:
-            return block("if (part == 0)", end_row(writer, row, totals))
+            return writer.dialect().branch("part == 0", end_row(writer, row, totals))
 
         passes = [
             Pass(parts, [*combining(self._sweeps[:at]), sweep], storing_partials(sweep.totals), True)

@@ -6,13 +6,12 @@ from dataclasses import replace
 from typing import Generic, TypeAlias, TypeVar
 
 from portanet.engines.codegen.rows import Pass, Rows, can_vectorize
-from portanet.engines.codegen.text import block
 from portanet.engines.codegen.writer import KernelWriter, Point
 from portanet.engines.optional_specs import RowSpec
 from portanet.engines.scalar import Apply, Load, ScalarProgram
 from portanet.engines.specs import GatherSpec, KernelSpec, MapSpec, MatmulSpec, ReduceSpec, ScatterSpec
 from portanet.errors import EngineError
-from portanet.layout import Shape, coalesce
+from portanet.layout import Shape, coalesce, with_length
 
 Body: TypeAlias = Callable[[KernelWriter, Point], list[str]]
 Source = TypeVar("Source")
@@ -74,7 +73,7 @@ class Schedule(ABC, Generic[Source]):
 
         def body(writer: KernelWriter, point: Point) -> list[str]:
             look_up, picked = _look_up(spec, writer, point)
-            element = f"const {writer.dialect(point.lanes).type(out.dtype)} element = {writer.load(source, picked)};"
+            element = writer.dialect(point.lanes).declare("element", out.dtype, writer.load(source, picked))
             return [look_up, element, *writer.store(out, point, "element")]
 
         return self.for_each(spec, spec.shape, body, vectorize=_moves_whole_rows(spec))
@@ -84,19 +83,19 @@ class Schedule(ABC, Generic[Source]):
         target, updates = (each if spec.accumulate else each.as_bits() for each in (spec.target, spec.updates))
 
         def body(writer: KernelWriter, point: Point) -> list[str]:
-            point = _moved(point, spec.axis, "turn")
+            point = point.moved(spec.axis, "turn")
             look_up, picked = _look_up(spec, writer, point)
-            register = writer.dialect(point.lanes).type(target.dtype)
-            lines = [look_up, f"{register} element = {writer.load(updates, point)};"]
+            dialect, dtype = writer.dialect(point.lanes), target.dtype
+            lines = [look_up, dialect.declare("element", dtype, writer.load(updates, point), varies=True)]
             if spec.accumulate:
-                lines.append(f"const {register} before = {writer.load(target, picked)};")
-                lines.append(f"element = {writer.apply('add', target.dtype, 'before', 'element', lanes=point.lanes)};")
-            turns = writer.size("turns", spec.shape[spec.axis])
-            return block(
-                f"for (index_t turn = 0; turn < {turns}; turn++)", lines + writer.store(target, picked, "element")
-            )
+                lines.append(dialect.declare("before", dtype, writer.load(target, picked)))
+                lines.append(
+                    dialect.assign("element", writer.apply("add", dtype, "before", "element", lanes=point.lanes))
+                )
+            lines += writer.store(target, picked, "element")
+            return dialect.loop("turn", "0", f"turn < {writer.size('turns', spec.shape[spec.axis])}", "1", lines)
 
-        others = (*spec.shape[: spec.axis], 1, *spec.shape[spec.axis + 1 :])
+        others = with_length(spec.shape, spec.axis, 1)
         return self.for_each(spec, others, body, vectorize=_moves_whole_rows(spec), cost=spec.shape[spec.axis])
 
 
@@ -117,9 +116,5 @@ def _moves_whole_rows(spec: GatherSpec | ScatterSpec) -> bool:
 
 def _look_up(spec: GatherSpec | ScatterSpec, writer: KernelWriter, point: Point) -> tuple[str, Point]:
     """The statement that reads this point's index, and the point that the index picks."""
-    statement = f"const index_t picked = {writer.load(spec.indices, replace(point, lanes=1))};"
-    return statement, _moved(point, spec.axis, "picked")
-
-
-def _moved(point: Point, axis: int, coordinate: str) -> Point:
-    return replace(point, coordinates=[*point.coordinates[:axis], coordinate, *point.coordinates[axis + 1 :]])
+    dialect, index = writer.dialect(), writer.load(spec.indices, replace(point, lanes=1))
+    return dialect.declare_index("picked", dialect.to_index(index)), point.moved(spec.axis, "picked")

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from portanet.dtypes import DType, int64
+from portanet.dtypes import DType, bool_, int64
 from portanet.engines.codegen.dialect import Dialect
 from portanet.engines.codegen.expressions import expression
 from portanet.engines.scalar import (
@@ -33,6 +33,10 @@ class Point:
     coordinates: Sequence[str]
     lanes: int = 1
     axis: int = -1
+
+    def moved(self, axis: int, coordinate: str) -> "Point":
+        """The point with another coordinate on that axis."""
+        return replace(self, coordinates=[*self.coordinates[:axis], coordinate, *self.coordinates[axis + 1 :]])
 
 
 class Pointer(NamedTuple):
@@ -79,10 +83,21 @@ class KernelWriter:
         index, step = self._address(name, operand.strides, point)
         return self.dialect(point.lanes).store(name, index, step, operand.dtype, register)
 
+    def index(self, operand: Operand, point: Point) -> str:
+        """How many elements past its region's offset the element at `point` lies. The region becomes a parameter."""
+        return self._address(
+            self._pointer(operand.slot, "in", operand.dtype, is_written=False), operand.strides, point
+        )[0]
+
     def address(self, operand: Operand, point: Point, *, is_written: bool = False) -> str:
         """A pointer to the element at `point`. It is to constant memory, unless the operand is written or stored."""
         name = self._pointer(operand.slot, "in", operand.dtype, is_written=is_written)
-        return f"{name} + {self._address(name, operand.strides, point)[0]}"
+        return self._dialect.advance(name, self._address(name, operand.strides, point)[0])
+
+    def pointer(self, slot: int, dtype: DType) -> str:
+        """A pointer through which to read and write a region as `dtype`, whatever else the kernel takes it for."""
+        name = self._pointer(slot, "out", dtype, is_written=True)
+        return name if self.pointers[slot].dtype is dtype else self._dialect.reinterpret(name, dtype)
 
     def apply(self, primitive: str, dtype: DType, *args: str, lanes: int = 1) -> str:
         return expression(self.dialect(lanes), primitive, dtype, *args)
@@ -133,16 +148,16 @@ class KernelWriter:
                 case Check(holds, checked, code, slot):
                     fault_word = self._pointer(slot, "fault_word", int64, is_written=True)
                     report = dialect.report_fault(fault_word, registers[code], registers[checked])
-                    lines.append(f"if (!{registers[holds]}) {report}")
+                    lines += dialect.branch(dialect.negate("!", registers[holds], bool_), [report])
                     value = dialect.select(registers[holds], registers[checked], dialect.literal(0, int64), int64)
-            lines.append(f"const {dialect.type(instruction.dtype.arithmetic)} {name} = {value};")
+            lines.append(dialect.declare(name, instruction.dtype.arithmetic, value))
             registers.append(name)
         return lines, registers
 
     def _read_once(self, operand: Operand) -> str:
         name = f"uniform{operand.slot}"
         value = self.load(replace(operand, strides=(0,)), Point(["0"]))
-        self.hoisted[name] = f"const {self.dialect().type(operand.dtype.arithmetic)} {name} = {value};"
+        self.hoisted[name] = self.dialect().declare(name, operand.dtype.arithmetic, value)
         return name
 
     def _pointer(self, slot: int, role: str, dtype: DType, *, is_written: bool) -> str:

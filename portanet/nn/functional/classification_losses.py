@@ -7,9 +7,10 @@ from portanet.core.fused import Fused
 from portanet.core.tensor import Tensor
 from portanet.dtypes import DType, bool_, int64
 from portanet.errors import ArgumentError, DTypeError, ShapeError
+from portanet.layout import with_length
 from portanet.nn.functional.losses import Reduction, as_loss_weight, as_reduction, weighted_nll
 from portanet.ops.casting import stable_dtype
-from portanet.ops.gathering import gather, one_of, take_checked, with_length
+from portanet.ops.gathering import gather, one_of, take_checked
 from portanet.ops.logic import where
 from portanet.ops.operands import as_integer, as_real, as_tensor, on_device_of, result_dtype
 from portanet.ops.operation import operation

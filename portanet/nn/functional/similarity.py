@@ -6,9 +6,9 @@ from portanet.core.dispatch import Op
 from portanet.core.tensor import Tensor
 from portanet.dtypes import DType
 from portanet.errors import ArgumentError
+from portanet.layout import with_length
 from portanet.ops.arithmetic import clip
 from portanet.ops.casting import stable_dtype
-from portanet.ops.gathering import with_length
 from portanet.ops.operands import as_axes, as_axis, as_real, as_tensor, common_shape, require, unify
 from portanet.ops.operation import operation
 from portanet.ops.pointwise import FLOATS

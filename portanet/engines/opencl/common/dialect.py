@@ -178,6 +178,9 @@ class OpenCLDialect(Dialect):
         each = ", ".join(f"{function}({self.lane(args[0], lane, dtype)})" for lane in range(self.lanes))
         return f"all(fabs({args[0]}) < 0x1p23f) ? {whole} : ({self.type(dtype)})({each})"
 
+    def reinterpret(self, pointer: str, dtype: DType) -> str:
+        return f"((__global {storage_type(dtype)} *){pointer})"
+
     def report_fault(self, fault_word: str, code: str, value: str) -> str:
         return f"report_fault({fault_word}, {code}, {value});"
 

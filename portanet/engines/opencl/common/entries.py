@@ -2,21 +2,16 @@
 
 import numpy as np
 
-from portanet.dtypes import DType, bool_, integer_type
+from portanet.dtypes import DType, bool_
 from portanet.engines.axis_specs import SortSpec
 from portanet.engines.codegen import KernelWriter, Point
-from portanet.engines.opencl.common.lines import Lines
+from portanet.engines.codegen.lines import Lines, word_for
 
 
 def of(spec: SortSpec) -> tuple[Lines, DType]:
     """The rows of the source, the indices and any values, and the word of their entries."""
     lines = Lines.along(spec.axis, spec.shape, spec.source, *filter(None, (spec.indices, spec.values)))
     return lines, word_for(max(lines.length, 256**spec.source.dtype.itemsize))
-
-
-def word_for(values: int) -> DType:
-    """The word of entries whose keys and positions take so many values."""
-    return integer_type(4 if values <= 1 << 32 else 8, signed=False)
 
 
 def key(writer: KernelWriter, dtype: DType, word: DType) -> str:

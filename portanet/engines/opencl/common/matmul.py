@@ -10,16 +10,14 @@ image. Source: github.com/NVIDIA/cutlass, media/docs/implicit_gemm_convolution.m
 """
 
 from math import prod
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from portanet.dtypes import DType, float32, integer_type
 from portanet.engines.codegen import KernelWriter, Point, block, unravel
-from portanet.engines.optional_specs import ContractionSpec, PaddedContractionSpec, QuantizedMatmulSpec
+from portanet.engines.codegen.products import ProductSpec, nests_of
+from portanet.engines.optional_specs import QuantizedMatmulSpec
 from portanet.engines.scalar import Load, Operand, ScalarProgram, Store
-from portanet.engines.specs import MatmulSpec
 from portanet.layout import Shape, Strides, coalesce, reach
-
-ProductSpec: TypeAlias = MatmulSpec | ContractionSpec | PaddedContractionSpec | QuantizedMatmulSpec
 
 _ROWS, _COLUMNS = -2, -1
 _SHORTEST_RUN = 4
@@ -203,13 +201,6 @@ class Product(Results):
         if nest.name in self._tables:
             return f"{nest.name}[{index} - {self._tables[nest.name]}]"
         return nest.offset(self.writer, index)
-
-
-def nests_of(spec: ProductSpec) -> tuple[Shape, Shape, Shape]:
-    """The axes of the rows, of the depth and of the columns."""
-    if isinstance(spec, MatmulSpec | QuantizedMatmulSpec):
-        return spec.epilogue.shape[-2:-1], (spec.depth,), spec.epilogue.shape[-1:]
-    return spec.rows, spec.depth, spec.columns
 
 
 def _step(nest: Nest) -> int:

@@ -11,7 +11,7 @@ from portanet.engines.axis_specs import (
     PoolSpec,
 )
 from portanet.engines.codegen import KernelWriter, Point, Schedule, fill
-from portanet.engines.opencl.common.lines import declare
+from portanet.engines.opencl.common.sizes import declare
 from portanet.engines.opencl.common.source import KernelSource, template
 from portanet.engines.specs import identity
 from portanet.layout import Layout

@@ -1,16 +1,16 @@
 """How work is spread over a device. This is what the CPU and the GPU schedule share."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import prod
 
 from portanet.engines import codegen
 from portanet.engines.axis_specs import ScanSpec, SortSpec
-from portanet.engines.codegen import WORKSPACE, KernelWriter, Point, Rows, can_vectorize
-from portanet.engines.codegen.schedule import as_reduction
+from portanet.engines.codegen import Rows, as_reduction
+from portanet.engines.codegen.products import ProductSpec, split_k
 from portanet.engines.opencl.common import pooling
-from portanet.engines.opencl.common.matmul import Product, ProductSpec
+from portanet.engines.opencl.common.matmul import Product
 from portanet.engines.opencl.common.source import KernelSource
 from portanet.engines.opencl.common.triangular import cholesky, substitute
 from portanet.engines.optional_specs import (
@@ -23,12 +23,10 @@ from portanet.engines.optional_specs import (
     QuantizedMatmulSpec,
     RowSpec,
     TriangularSolveSpec,
-    WinogradSpec,
 )
-from portanet.engines.scalar import Accumulator, Operand, ScalarProgram, Store
+from portanet.engines.scalar import ScalarProgram
 from portanet.engines.specs import KernelSpec, MatmulSpec, ReduceSpec
 from portanet.engines.tuning import Case, Tiles
-from portanet.layout import contiguous
 
 
 @dataclass(frozen=True)
@@ -88,38 +86,7 @@ class OpenCLSchedule(codegen.Schedule[KernelSource]):
         def multiply(epilogue: ScalarProgram) -> KernelSource:
             return self.matmul(Product(replace(spec, epilogue=epilogue), self.writer(spec), span))
 
-        return self.split_k(spec, Product(spec, self.writer(spec), span).parts, multiply)
-
-    def split_k(
-        self, spec: ProductSpec | WinogradSpec, parts: int, multiply: Callable[[ScalarProgram], KernelSource]
-    ) -> tuple[list[KernelSource], int]:
-        """Split-K: a product with few results is cut along its depth, and a second kernel adds up the parts.
-
-            [ A0 | A1 | A2 ] @ [ B0 ]   ->   workspace: A0 B0, A1 B1, A2 B2   ->   their sum, and the epilogue
-                               [ B1 ]
-                               [ B2 ]
-
-        Source: github.com/NVIDIA/cutlass, media/docs/efficient_gemm.md
-        """
-        shape = spec.epilogue.shape
-        if parts == 1:
-            return [multiply(spec.epilogue)], 0
-        layout = contiguous((parts, *shape))
-        partials = Operand(WORKSPACE, spec.dtype, (*layout.strides[1:], layout.strides[0]))
-        first = multiply(ScalarProgram(shape, (Accumulator(spec.dtype), Store(partials, 0))))
-
-        def add_up(writer: KernelWriter, point: Point) -> list[str]:
-            dialect = writer.dialect(point.lanes)
-            part = Point([*point.coordinates, "part"], point.lanes, len(shape) - 1)
-            return [
-                f"{dialect.type(spec.dtype)} total = {dialect.literal(0, spec.dtype)};",
-                f"for (int part = 0; part < {writer.size('parts', parts)}; part++)",
-                f"    total += {writer.load(partials, part)};",
-                *writer.run(spec.epilogue, point, accumulator="total")[0],
-            ]
-
-        second = self.for_each(spec, shape, add_up, vectorize=can_vectorize(spec.epilogue), cost=parts)
-        return [first, second], layout.size * spec.dtype.itemsize
+        return split_k(self, spec, Product(spec, self.writer(spec), span).parts, multiply)
 
     @property
     def tuning_cases(self) -> list[Case]:

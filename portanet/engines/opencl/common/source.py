@@ -68,6 +68,7 @@ def template(name: str) -> str:
 def digest_of_gpu_schedule() -> str:
     """A hash of the GPU's kernels, the Python that fills them in, and the default tiles."""
     folders = [files(_ENGINE) / name for name in ("common", "common/kernels", "gpu", "gpu/kernels")]
+    folders += [files("portanet.engines.codegen") / name for name in ("", "gpu")]
     texts = [each.read_bytes() for folder in folders for each in folder.iterdir() if each.is_file()]
     return hashlib.sha256(b"\0".join(sorted(texts))).hexdigest()
 

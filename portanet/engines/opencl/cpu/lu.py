@@ -1,7 +1,7 @@
 """Fills `kernels/lu.cl`."""
 
 from portanet.engines.codegen import Body, KernelWriter, Point, fill
-from portanet.engines.opencl.common.lines import declare
+from portanet.engines.opencl.common.sizes import declare
 from portanet.engines.opencl.common.source import template
 from portanet.engines.optional_specs import LuSpec
 

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 
 from portanet.engines.axis_specs import ScanSpec
 from portanet.engines.codegen import Point, block, fill, walk
-from portanet.engines.opencl.common.lines import Lines, declare
+from portanet.engines.codegen.lines import Lines
+from portanet.engines.opencl.common.sizes import declare
 from portanet.engines.opencl.common.source import KernelSource, template
 from portanet.engines.opencl.cpu.rows import ELEMENTS_IN_L1, LONGEST_RUNNING_SUM, MOST_ROWS_IN_A_BLOCK, STREAMS
 from portanet.engines.specs import identity

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from portanet.engines.axis_specs import SortSpec
-from portanet.engines.codegen import Point, fill, unravel
+from portanet.engines.codegen import WORKSPACE, Point, fill, unravel
 from portanet.engines.opencl.common import entries
-from portanet.engines.opencl.common.lines import declare, workspace
+from portanet.engines.opencl.common.sizes import declare
 from portanet.engines.opencl.common.source import KernelSource, constants, template
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ def kernels(cpu: CpuSchedule, spec: SortSpec) -> tuple[list[KernelSource], int]:
         word=writer.dialect().type(word),
         constants=constants(FEW=_MOST_INSERTED, RUN=cpu.lanes),
         sizes=declare(writer, **sizes, share=share, capacity=capacity, flip=-spec.descending),
-        workspace=workspace(writer, word),
+        workspace=writer.pointer(WORKSPACE, word),
         unravel_row=locate,
         load=writer.load(lines.operands[0].as_bits(), Point([*row, "position"])),
         key=entries.key(writer, spec.source.dtype, word),

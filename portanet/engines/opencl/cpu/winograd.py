@@ -6,9 +6,9 @@ from math import prod
 from typing import TYPE_CHECKING, NamedTuple
 
 from portanet.dtypes import float32
-from portanet.engines.codegen import Point, fill
-from portanet.engines.opencl.common.lines import declare, workspace
+from portanet.engines.codegen import WORKSPACE, Point, fill, split_k
 from portanet.engines.opencl.common.matmul import Results
+from portanet.engines.opencl.common.sizes import declare
 from portanet.engines.opencl.common.source import KernelSource, constants, template
 from portanet.engines.opencl.cpu.matmul import CpuTiles, epilogue_of_a_row
 from portanet.engines.optional_specs import WinogradSpec
@@ -81,14 +81,14 @@ def kernels(cpu: CpuSchedule, spec: WinogradSpec) -> tuple[list[KernelSource], i
                 SUM_PLANE=sum_plane,
             ),
             sizes=declare(writer, **sizes, items=items, scratch_start=scratch_start),
-            workspace=workspace(writer, float32),
+            workspace=writer.pointer(WORKSPACE, float32),
             unravel_batch=results.unravel_batch,
             epilogue=epilogue_of_a_row(results, lanes),
             prefetch_epilogue=[f"PREFETCH({address});" for address in results.epilogue_addresses("column")],
         )
         return cpu.finish(spec, writer, text.splitlines(), (items, 1))
 
-    sources, _ = cpu.split_k(spec, parts, multiply)
+    sources, _ = split_k(cpu, spec, parts, multiply)
     return sources, (scratch_start + items * _PLANES * (a_plane + b_plane + sum_plane)) * float32.itemsize
 
 

@@ -3,14 +3,14 @@
 from dataclasses import replace
 
 from portanet.engines import codegen
-from portanet.engines.codegen import WORKSPACE, Body, KernelWriter, Pass, Rows, block
+from portanet.engines.codegen import WORKSPACE, Body, Draft, KernelWriter, Pass, Rows, block
+from portanet.engines.codegen.gpu import maps
+from portanet.engines.codegen.gpu.rows import RowPass
 from portanet.engines.codegen.writer import Pointer
 from portanet.engines.opencl.common.dialect import storage_type
 from portanet.engines.opencl.common.source import KernelSource
-from portanet.engines.opencl.gpu import maps, matvec
-from portanet.engines.opencl.gpu import rows as row_kernels
-from portanet.engines.opencl.gpu.drafts import Draft
-from portanet.engines.opencl.gpu.target import GpuTarget
+from portanet.engines.opencl.gpu import matvec
+from portanet.engines.opencl.gpu.target import LOCAL_ID, GpuTarget
 from portanet.engines.optional_specs import BundleSpec, Member, QuantizedMatmulSpec
 from portanet.engines.specs import KernelSpec, MatmulSpec
 from portanet.errors import EngineError
@@ -40,7 +40,7 @@ class _Drafter(codegen.Schedule[Draft]):
         return self._gpu.part_length(rows)
 
     def row_pass(self, rows: Rows, work: Pass, span: int) -> Draft:
-        return row_kernels.draft(self._gpu, rows, work, span)
+        return RowPass(self._gpu, rows, work, span).draft()
 
     def product(self, spec: MatmulSpec) -> tuple[list[Draft], int]:
         raise EngineError("a bundle may hold a product only if one of its sides is a vector")
@@ -56,6 +56,7 @@ def kernels(gpu: GpuTarget, spec: BundleSpec) -> tuple[list[KernelSource], int]:
 
     writer, groups = gpu.writer(spec), 0
     lines = [f"__local long room[{gpu.group_size}];"] if any(each.shared for (each,) in drafts.values()) else []
+    lines.append(LOCAL_ID)
     for chain in spec.chains:
         work: list[str] = []
         for member in chain:
@@ -74,7 +75,8 @@ def kernels(gpu: GpuTarget, spec: BundleSpec) -> tuple[list[KernelSource], int]:
 
 def _operands(writer: KernelWriter, draft: Draft, member: Member) -> list[str]:
     """Makes a member's operands parameters of the bundle, and gives the lines that call them by its own names."""
-    lines = [f"__local {draft.shared} *partials = (__local {draft.shared} *)room;"] if draft.shared else []
+    number = draft.shared and writer.dialect().type(draft.shared)
+    lines = [f"__local {number} *partials = (__local {number} *)room;"] if number else []
     for slot, (name, dtype, is_written) in draft.writer.pointers.items():
         at = member.first_region + slot
         writer.pointers[at] = Pointer(f"region{at}", dtype, is_written)

@@ -1,11 +1,9 @@
 """Fills in `kernels/quantized_matvec.cl`, which explains itself."""
 
-from portanet.engines.codegen import block, fill
+from portanet.engines.codegen import Draft, Team, block, fill
+from portanet.engines.codegen.gpu.target import ITEMS_PER_MULTIPROCESSOR
 from portanet.engines.opencl.common.matmul import Product
 from portanet.engines.opencl.common.source import constants, template
-from portanet.engines.opencl.gpu.drafts import Draft
-from portanet.engines.opencl.gpu.maps import ITEMS_PER_MULTIPROCESSOR
-from portanet.engines.opencl.gpu.rows import team_reduction
 from portanet.engines.opencl.gpu.target import GpuTarget
 from portanet.engines.optional_specs import QuantizedMatmulSpec
 
@@ -25,7 +23,7 @@ def draft(gpu: GpuTarget, spec: QuantizedMatmulSpec) -> Draft:
     picks = [f".s{lane}" for lane in range(lanes)] if lanes > 1 else [""]
 
     def reduced(at: int) -> list[str]:
-        lines = team_reduction(gpu, writer, "add", spec.dtype, "total")
+        lines = gpu.team_reduction(writer, Team(team), "add", spec.dtype, "total")
         return block("", [f"number total = dots[{at}];", *lines, f"kept = member == {at} ? total : kept;"])
 
     text = fill(
@@ -40,7 +38,7 @@ def draft(gpu: GpuTarget, spec: QuantizedMatmulSpec) -> Draft:
         reduce=[line for at in range(product.rows * together) for line in reduced(at)],
         epilogue=product.epilogue("kept"),
     )
-    return Draft(spec, writer, text.splitlines(), (-(-product.columns // (teams * together)), 1), number)
+    return Draft(spec, writer, text.splitlines(), (-(-product.columns // (teams * together)), 1), spec.dtype)
 
 
 def _multiply_add(gpu: GpuTarget, a: str, b: str) -> str:

@@ -12,9 +12,9 @@ import pyopencl as cl
 
 from portanet import settings
 from portanet.dtypes import bfloat16, float16
+from portanet.engines.codegen.products import ProductSpec
 from portanet.engines.disk_cache import DiskCache
 from portanet.engines.opencl.common.attention import AnyAttentionSpec
-from portanet.engines.opencl.common.matmul import ProductSpec
 from portanet.engines.opencl.common.source import digest_of_gpu_schedule
 from portanet.engines.opencl.gpu.capabilities import Capabilities
 from portanet.engines.opencl.gpu.probes import Probes

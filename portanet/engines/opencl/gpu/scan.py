@@ -4,7 +4,8 @@ from math import isqrt
 
 from portanet.engines.axis_specs import ScanSpec
 from portanet.engines.codegen import WORKSPACE, Point, fill, unravel
-from portanet.engines.opencl.common.lines import Lines, declare
+from portanet.engines.codegen.lines import Lines
+from portanet.engines.opencl.common.sizes import declare
 from portanet.engines.opencl.common.source import KernelSource, constants, template
 from portanet.engines.opencl.gpu.target import GpuTarget
 from portanet.engines.scalar import Operand

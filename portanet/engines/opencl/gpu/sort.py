@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 from portanet.dtypes import DType
 from portanet.engines.axis_specs import SortSpec
-from portanet.engines.codegen import KernelWriter, Point, fill, unravel
+from portanet.engines.codegen import WORKSPACE, KernelWriter, Point, fill, unravel
+from portanet.engines.codegen.lines import Lines
 from portanet.engines.opencl.common import entries
-from portanet.engines.opencl.common.lines import Lines, declare, workspace
+from portanet.engines.opencl.common.sizes import declare
 from portanet.engines.opencl.common.source import KernelSource, constants, template
 from portanet.engines.opencl.gpu.target import GpuTarget
 from portanet.engines.specs import KernelSpec
@@ -103,14 +104,14 @@ class MergeSort:
             made,
             self._lines.rows * made.per_row * tiles,
             constants=constants(GROUP=self._group, TILE=self._tile),
-            workspace=workspace(writer, self._word),
+            workspace=writer.pointer(WORKSPACE, self._word),
         )
 
     def _select(self, given: _Runs, ways: int, made: _Runs) -> KernelSource:
         writer, rows = self._gpu.writer(self._spec), self._lines.rows
         declare(writer, rows=rows, start=given.start, length=given.length, span=given.span, ways=ways)
         groups = -(-rows * given.length // self._group)
-        return self._finish("gpu/sort_select", writer, made, groups, workspace=workspace(writer, self._word))
+        return self._finish("gpu/sort_select", writer, made, groups, workspace=writer.pointer(WORKSPACE, self._word))
 
     def _finish(self, name: str, writer: KernelWriter, made: _Runs, groups: int, **parts: object) -> KernelSource:
         declare(writer, runs=made.per_row, kept=made.span)
@@ -121,7 +122,7 @@ class MergeSort:
         """Statements that write the entry `found`, which has this `rank` in this `run` of this `row`."""
         if not self._is_output(made):
             declare(writer, made_start=made.start, made_length=made.length)
-            first = f"(__global entry *){workspace(writer, self._word)} + made_start"
+            first = f"(__global entry *){writer.pointer(WORKSPACE, self._word)} + made_start"
             return [f"({first})[row * made_length + run * kept + rank] = found;"]
         locate, row = unravel(writer, "row", self._lines.batch, "i")
         return locate + entries.put_results(writer, self._lines, row)

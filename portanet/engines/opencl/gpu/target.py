@@ -1,20 +1,23 @@
 """What every GPU kernel is written against: the device's limits, capabilities and tiles."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import TypeVar
 
 from portanet.dtypes import DType, bfloat16, float16
-from portanet.engines.codegen import KernelWriter
+from portanet.engines import codegen
+from portanet.engines.codegen import Draft, KernelWriter, Point, Team, fill, fits_32_bits
 from portanet.engines.opencl.common.dialect import OpenCLDialect
 from portanet.engines.opencl.common.schedule import OpenCLSchedule
-from portanet.engines.opencl.common.source import KernelSource, finish_kernel, template
+from portanet.engines.opencl.common.source import KernelSource, constants, finish_kernel, template
 from portanet.engines.opencl.gpu.capabilities import Capabilities
-from portanet.engines.opencl.gpu.index_width import index_type
 from portanet.engines.opencl.gpu.tuned import default_tiles
 from portanet.engines.opencl.gpu.units import PLAIN, SINGLE_LANE, Binding
+from portanet.engines.scalar import Operand, Reduction
 from portanet.engines.specs import KernelSpec
 from portanet.engines.tuning import Case, Tiles
+
+LOCAL_ID = "const int local_id = get_local_id(0);"
 
 _GROUP_SIZE = 256
 _NARROW, _LANES_IN_A_CORE = 32, 128
@@ -23,7 +26,9 @@ TilesT = TypeVar("TilesT", bound=Tiles)
 
 
 @dataclass(frozen=True)
-class GpuTarget(OpenCLSchedule):
+class GpuTarget(OpenCLSchedule, codegen.GpuSchedule[KernelSource]):
+    vector_lanes = 4  # with one element a work-item, too few bytes are in flight to keep memory busy
+
     capabilities: Capabilities = field(default_factory=Capabilities)
 
     @property
@@ -36,8 +41,49 @@ class GpuTarget(OpenCLSchedule):
         lanes = self.capabilities.lanes
         return self.compute_units if lanes >= _NARROW else max(self.compute_units * lanes // _LANES_IN_A_CORE, 1)
 
+    @property
+    def barrier(self) -> str:
+        return "barrier(CLK_LOCAL_MEM_FENCE);"
+
     def writer(self, spec: KernelSpec) -> KernelWriter:
         return KernelWriter(OpenCLDialect(tests_alignment=True), specialize=spec.specialize, hoist=False)
+
+    def source(self, draft: Draft) -> KernelSource:
+        lines = (
+            [f"__local {draft.writer.dialect().type(draft.shared)} partials[{self.group_size}];"]
+            if draft.shared
+            else []
+        )
+        lines += ["const index_t group = get_group_id(0), group_y = get_group_id(1);", LOCAL_ID, *draft.lines]
+        return self.finish(draft.spec, draft.writer, lines, draft.groups, self.group_size)
+
+    def team_reduction(
+        self, writer: KernelWriter, team: Team, reduction: Reduction, dtype: DType, total: str
+    ) -> list[str]:
+        subgroups, number = self.capabilities.subgroups, writer.dialect().type(dtype)
+        if subgroups is None or subgroups.size > self.group_size:
+            return super().team_reduction(writer, team, reduction, dtype, total)
+        return fill(
+            template("gpu/reduce_subgroup"),
+            constants=constants(TEAM=team.size, MEMBER_STRIDE=team.stride, SUBGROUP=subgroups.size),
+            number=number,
+            total=total,
+            shuffled=_shuffled(total, number, dtype),
+            combine=writer.apply(reduction, dtype, "left", "right"),
+        ).splitlines()
+
+    def aligned_loads(
+        self, writer: KernelWriter, operands: Collection[Operand], point: Point
+    ) -> tuple[str, Mapping[Operand, str]]:
+        origin, wide = (
+            Point(["0"] * len(point.coordinates)),
+            OpenCLDialect(point.lanes, tests_alignment=True, is_aligned=True),
+        )
+        tests = [
+            f"(size_t)({writer.address(each, origin)}) % {point.lanes * each.dtype.itemsize} == 0" for each in operands
+        ]
+        loads = {each: wide.load(f"({writer.address(each, point)})", "0", "1", each.dtype) for each in operands}
+        return " && ".join(tests), loads
 
     def binding(self, dtype: DType, number: DType) -> Binding:
         """What multiplies operands of `dtype` into sums of `number`."""
@@ -67,7 +113,17 @@ class GpuTarget(OpenCLSchedule):
             body,
             groups=groups,
             group_size=size,
-            index_type=index_type(spec),
+            index_type="int" if fits_32_bits(spec) else "long",
             preludes=preludes,
             attributes=attributes,
         )
+
+
+def _shuffled(value: str, number: str, dtype: DType) -> str:
+    """`shuffle_xor` moves 32 bits."""
+    if dtype.itemsize == 8:
+        halves = ", ".join(f"shuffle_xor(as_uint2({value}).{half}, mask)" for half in "xy")
+        return f"as_{number}((uint2)({halves}))"
+    if dtype.itemsize == 4:
+        return f"as_{number}(shuffle_xor(as_uint({value}), mask))"
+    return f"({number})shuffle_xor({value}, mask)"

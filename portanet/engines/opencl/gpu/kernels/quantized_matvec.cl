@@ -13,12 +13,11 @@ typedef $number number;
 typedef $vector vector;
 enum {
     $constants
-    MEMBER_STRIDE = 1,
 };
 
 const index_t columns = $columns, depth = $depth, batch = 0;
 $unravel_batch
-const int local_id = get_local_id(0), member = local_id % TEAM;
+const int member = local_id % TEAM;
 const index_t left = (group * TEAMS + local_id / TEAM) * TOGETHER;
 
 number dots[ROWS * TOGETHER];

@@ -1,20 +1,21 @@
 """Whether a kernel can index in 32 bits. GPUs are slow at 64-bit division."""
 
+from itertools import compress
 from math import prod
 
 from portanet.engines import optional_specs as optional
 from portanet.engines.axis_specs import PoolSpec, ScanSpec, SortSpec
-from portanet.engines.opencl.common.lines import with_length
-from portanet.engines.opencl.common.matmul import nests_of
+from portanet.engines.codegen.products import nests_of
 from portanet.engines.scalar import ScalarProgram
 from portanet.engines.specs import GatherSpec, KernelSpec, MapSpec, MatmulSpec, ReduceSpec, ScatterSpec
-from portanet.layout import Shape, Strides, reach
+from portanet.layout import Shape, Strides, reach, with_length
 
 _SAFE_IN_32_BITS = 1 << 30  # leaves room for rounding up to whole groups
 
 
-def index_type(spec: KernelSpec) -> str:
-    return "int" if _largest_index(spec) < _SAFE_IN_32_BITS else "long"
+def fits_32_bits(spec: KernelSpec) -> bool:
+    """Whether `index_t` may be a 32-bit integer in the spec's kernels."""
+    return _largest_index(spec) < _SAFE_IN_32_BITS
 
 
 def _largest_index(spec: KernelSpec) -> int:
@@ -45,6 +46,8 @@ def _largest_index(spec: KernelSpec) -> int:
         ):
             whole = with_length(shape, axis, extent)
             arrays = [(whole, indexed.strides), (shape, indices.strides), (shape, other.strides)]
+            if isinstance(spec, ScatterSpec):  # sorting takes four words for each index, and their sums up to one more
+                arrays.append(((5 * prod(compress(shape, indices.strides)),), (1,)))
         case optional.CholeskySpec(shape, a, _):
             arrays = [(shape, a.strides)]
         case optional.TriangularSolveSpec(shape, a, b, _):

@@ -5,10 +5,9 @@ from dataclasses import replace
 from math import prod
 from typing import NamedTuple
 
-from portanet.dtypes import DType
-from portanet.engines.codegen import WORKSPACE, KernelWriter, Point
+from portanet.dtypes import DType, integer_type
 from portanet.engines.scalar import Operand
-from portanet.layout import Shape, coalesce
+from portanet.layout import Shape, coalesce, with_length
 
 
 class Lines(NamedTuple):
@@ -35,16 +34,6 @@ class Lines(NamedTuple):
         return 0 < abs(across) < abs(along)
 
 
-def with_length(shape: Shape, axis: int, length: int) -> Shape:
-    return (*shape[:axis], length, *shape[axis + 1 :])
-
-
-def declare(writer: KernelWriter, **sizes: int) -> list[str]:
-    """Makes each size a variable of its name: an argument, or in a specialized kernel, a constant of these lines."""
-    texts = {name: writer.size(name, int(value)) for name, value in sizes.items()}
-    return [f"const index_t {name} = {text};" for name, text in texts.items() if text != name]
-
-
-def workspace(writer: KernelWriter, dtype: DType) -> str:
-    """A pointer to the start of the workspace."""
-    return f"({writer.address(Operand(WORKSPACE, dtype, (0,)), Point(['0']), is_written=True)})"
+def word_for(values: int) -> DType:
+    """The word of a sort's entries, if their keys and positions take so many values."""
+    return integer_type(4 if values <= 1 << 32 else 8, signed=False)

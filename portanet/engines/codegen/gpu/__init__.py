@@ -1,0 +1,1 @@
+"""The loops of a GPU, in any dialect."""
