@@ -4,6 +4,7 @@ import gc
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import chain
 from threading import RLock
 
 from portanet.engines.interface import Buffer, ComputeEngine, DeviceInfo
@@ -48,6 +49,8 @@ class BufferPool:
         self._engine = engine
         self._info = info
         self._idle: defaultdict[int, dict[int, Buffer]] = defaultdict(dict)  # by size, then by `id`
+        # Or a buffer on loan to a garbage cycle would be finalized with it, and come back dead.
+        self._allocated: dict[int, Buffer] = {}
         self._lock = RLock()  # reentrant, because the garbage collector may give a buffer back at any moment
         self._in_use = self._peak = self._held = 0
 
@@ -76,6 +79,8 @@ class BufferPool:
         with self._lock:
             idle, self._idle = self._idle, defaultdict(dict)
             self._held -= sum(size * len(buffers) for size, buffers in idle.items())
+            for each in chain(*idle.values()):
+                del self._allocated[each]
 
     def stats(self) -> MemoryStats:
         with self._lock:
@@ -105,6 +110,7 @@ class BufferPool:
                     pass
                 else:
                     self._held += size
+                    self._allocated[id(buffer)] = buffer
                     return buffer
             gc.collect()  # a reference cycle may be all that holds a tensor
             self.empty()

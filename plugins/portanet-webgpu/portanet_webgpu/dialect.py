@@ -36,7 +36,7 @@ class WgslDialect(ScalarDialect):
         return f"{self.type(dtype)}_from_bits({bits:#x}{_suffix(dtype)} /* {float(value):.7g} */)"
 
     def ramp(self, start: str, step: str) -> str:
-        return f"i64({start})"
+        return f"i64({start}) + i64(arguments.zero)"  # as `shaders/bits.wgsl` widens
 
     def load(self, pointer: str, index: str, step: str, dtype: pn.DType) -> str:
         return f"load_{dtype}_from_{pointer}(i32({index}))"
@@ -55,9 +55,9 @@ class WgslDialect(ScalarDialect):
             return self.saturate(value, source, target, self.type(target))
         if source is pn.bool:  # wgpu converts those only to 32 bits
             value = f"u32({value})"
-        if source.is_float:
-            value = self._opaque(value, source)
-        converted = f"{self.type(target)}({value})"
+        if target.is_integer and source.itemsize < target.itemsize == 8:
+            value = f"{register_type(pn.int32 if source.kind == 'int' else pn.uint32)}_widened({value})"
+        converted = f"{self.type(target)}({self._opaque(value, source)})"
         return f"extractBits({converted}, 0u, {8 * target.itemsize}u)" if target.itemsize < 4 else converted
 
     def compare(self, left: str, operator: str, right: str, dtype: pn.DType) -> str:

@@ -1,4 +1,4 @@
-// Integer literals, and half precision. WGSL's own packing of halves leaves the rounding and the overflow open.
+// Integers, and half precision. WGSL's own packing of halves leaves the rounding and the overflow open.
 
 fn u32_number(bits: u32) -> u32 { return bits; }
 
@@ -7,6 +7,11 @@ fn i32_number(bits: u32) -> i32 { return bitcast<i32>(bits); }
 fn u64_number(bits: u64) -> u64 { return bits; }
 
 fn i64_number(bits: u64) -> i64 { return bitcast<i64>(bits); }
+
+// Mesa 22 gets the comparison of a constant with a widened integer wrong, so a zero that it cannot know is added.
+fn i32_widened(x: i32) -> i64 { return i64(x) + i64(arguments.zero); }
+
+fn u32_widened(x: u32) -> u64 { return u64(x) + u64(arguments.zero); }
 
 // bits / 2^shift, to the nearest integer, and at a tie to the even one.
 fn rounded_shift(bits: u32, shift: u32) -> u32 {
