@@ -84,6 +84,8 @@ def conversions() -> None:
             *[x.astype(dtype) for dtype in (pn.bool, *INTEGERS, *wide)],
             *[whole.astype(dtype) for dtype in (pn.bool, *INTEGERS, pn.float32)],
             *[each.astype(pn.float32) for each in stored],
+            *[pn.clip(whole.astype(pn.int32).astype(pn.int64), low, 33) for low in (-33, 0)],
+            whole.astype(pn.int32).astype(pn.int64) < 33,
             *halves,
             *[each.astype(pn.float32) * 3 for each in halves],
         ]

@@ -46,6 +46,8 @@ class OpenCLDialect(Dialect):
     """
     is_aligned: bool = False
     """Whether the address of a vector that is loaded is known to pass that test."""
+    orders_longs_unsigned: bool = False
+    """Whether they are compared with their sign bits flipped. Mesa 22 misorders a widened `int` and a constant."""
 
     @property
     def _n(self) -> str:
@@ -149,6 +151,8 @@ class OpenCLDialect(Dialect):
         return f"convert_{self.type(target)}({value})"
 
     def compare(self, left: str, operator: str, right: str, dtype: DType) -> str:
+        if self.orders_longs_unsigned and dtype is int64 and operator not in ("==", "!="):
+            left, right = (f"(as_ulong{self._n}({each}) ^ 1UL << 63)" for each in (left, right))
         comparison = f"{left} {operator} {right}"
         return comparison if self.lanes == 1 or dtype.itemsize == 4 else f"convert_int{self._n}({comparison})"
 

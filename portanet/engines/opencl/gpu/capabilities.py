@@ -45,6 +45,7 @@ class Capabilities:
     subgroups: Subgroups | None = None
     matrix_unit: Unit | None = None
     """For `float16` and `bfloat16`."""
+    is_mesa: bool = False
 
 
 # What the kernels are compiled for, and emulated as, where there is no such device.
@@ -76,4 +77,4 @@ def claimed_by(device: cl.Device) -> Capabilities:
         subgroups = intel_subgroups(16)
         unit = units.intel_unit(smallest) if "cl_intel_subgroup_matrix_multiply_accumulate" in extensions else None
     fast_fma = has_fma and not is_mesa and vendor not in ("amd", "qualcomm")  # where `mad` is never the slower
-    return Capabilities(name, vendor, lanes_of(device), fast_fma, native_half, subgroups, unit)
+    return Capabilities(name, vendor, lanes_of(device), fast_fma, native_half, subgroups, unit, is_mesa)

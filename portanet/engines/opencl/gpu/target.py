@@ -46,7 +46,8 @@ class GpuTarget(OpenCLSchedule, codegen.GpuSchedule[KernelSource]):
         return "barrier(CLK_LOCAL_MEM_FENCE);"
 
     def writer(self, spec: KernelSpec) -> KernelWriter:
-        return KernelWriter(OpenCLDialect(tests_alignment=True), specialize=spec.specialize, hoist=False)
+        dialect = OpenCLDialect(tests_alignment=True, orders_longs_unsigned=self.capabilities.is_mesa)
+        return KernelWriter(dialect, specialize=spec.specialize, hoist=False)
 
     def source(self, draft: Draft) -> KernelSource:
         lines = (

@@ -308,7 +308,10 @@ def test_a_matrix_unit_must_match_and_beat_the_plain_kernel(monkeypatch, ours, e
 )
 def test_a_shuffle_that_is_wrong_or_does_not_build_is_refused(opencl, monkeypatch, result, reason):
     shuffle = f"uint shuffle_xor(uint value, int mask) {{ return {result}; }}"
-    monkeypatch.setattr("portanet.engines.opencl.gpu.target.template", lambda name: shuffle)
+    monkeypatch.setattr(
+        "portanet.engines.opencl.gpu.target.template",
+        lambda name: shuffle if name == NVIDIA_SUBGROUPS.template else source.template(name),
+    )
     engine = claiming(Capabilities(subgroups=NVIDIA_SUBGROUPS), monkeypatch)
     assert re.fullmatch(f"not in use, because {reason}", engine.features()[SUBGROUPS])
 
