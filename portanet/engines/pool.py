@@ -80,7 +80,7 @@ class BufferPool:
             idle, self._idle = self._idle, defaultdict(dict)
             self._held -= sum(size * len(buffers) for size, buffers in idle.items())
             for each in chain(*idle.values()):
-                del self._allocated[each]
+                self._allocated.pop(each, None)
 
     def stats(self) -> MemoryStats:
         with self._lock:

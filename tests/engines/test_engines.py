@@ -305,6 +305,26 @@ def test_garbage_is_collected_before_memory_runs_out(machine):
     assert kibibytes(80).size == 80 << 10
 
 
+def test_a_buffer_is_not_finalized_with_the_garbage_that_held_it(machine):
+    class Handle(np.ndarray):
+        is_released = False
+
+        def __del__(self):
+            self.is_released = True
+
+    class WithHandles(Mock):
+        def allocate(self, nbytes):
+            return Handle(nbytes, np.uint8)
+
+    machine(WithHandles("Handles", kind="gpu"))
+    cycle = [kibibytes(64)]
+    cycle.append(cycle)
+    pool = cycle[0].device.pool
+    del cycle
+    gc.collect()
+    assert not pool.take(64 << 10).buffer.is_released
+
+
 def test_an_absurd_size_raises_and_the_next_op_works(engine):
     with pytest.raises(MemoryError, match=f"{2**62:,}") as caught:
         pn.zeros(2**60)

@@ -96,6 +96,9 @@ class WgslDialect(ScalarDialect):
     def choose(self, condition: str, chosen: str, otherwise: str) -> str:
         return f"select(index_t({otherwise}), index_t({chosen}), {condition})"
 
+    def element(self, array: str, index: str) -> str:
+        return f"{array}[i32({index})]"
+
     def reinterpret(self, pointer: str, dtype: pn.DType) -> str:
         return pointer  # each load and store names its dtype
 

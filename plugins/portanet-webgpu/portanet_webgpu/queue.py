@@ -17,7 +17,7 @@ from portanet_webgpu.accessors import Binding
 from portanet_webgpu.adapters import Adapter
 from portanet_webgpu.shader import Code
 
-_MOST_WAITING = 1024  # launches
+_MOST_WAITING = 1024  # launches and small uploads
 _ARGUMENT_WINDOW = 16384  # the bytes that a shader sees from its own arguments on
 _ARGUMENT_BYTES = 1 << 20
 _MOST_BIND_GROUPS = 16384
@@ -39,6 +39,14 @@ class _Dispatch(NamedTuple):
     down: int
 
 
+class _Copy(NamedTuple):
+    """A small upload, which travels among the arguments."""
+
+    start: int
+    buffer: Any
+    nbytes: int
+
+
 class Queue:
     """Launches gather until the host needs the device, and then go in one submission.
 
@@ -49,7 +57,7 @@ class Queue:
     def __init__(self, adapter: Adapter) -> None:
         self._name, self._limits = adapter.info["device"], adapter.limits
         self._lock, self._process = threading.RLock(), os.getpid()
-        self._waiting: list[_Dispatch] = []
+        self._waiting: list[_Dispatch | _Copy] = []
         self._arguments = bytearray()
         self._in_flight = 0
         self._layouts: dict[tuple[bool, ...], Any] = {}
@@ -59,7 +67,7 @@ class Queue:
         with self._doing("opening"):
             self._device = adapter.open()
             self._uniform = self._device.create_buffer(
-                size=_ARGUMENT_BYTES + _ARGUMENT_WINDOW, usage="UNIFORM|COPY_DST"
+                size=_ARGUMENT_BYTES + _ARGUMENT_WINDOW, usage="UNIFORM|COPY_SRC|COPY_DST"
             )
         self._marker = self.allocate(4)
 
@@ -70,10 +78,14 @@ class Queue:
         return buffer
 
     def upload(self, buffer: Any, data: NDArray[np.uint8]) -> None:
+        words = data if data.size % 4 == 0 else np.pad(data, (0, -data.size % 4))
         with self._doing(f"uploading {data.size:,} bytes"):
-            self._submit()  # a write would overtake the waiting launches
-            self._write(buffer, data if data.size % 4 == 0 else np.pad(data, (0, -data.size % 4)))
-            self._limit_what_is_in_flight()
+            if words.size <= _ARGUMENT_WINDOW:
+                self._enqueue(_Copy(self._stage(words.tobytes()), buffer, words.size))
+            else:
+                self._submit()  # a write would overtake what is waiting
+                self._write(buffer, words)
+                self._limit_what_is_in_flight()
 
     def download(self, buffer: Any, start: int, out: NDArray[np.uint8]) -> None:
         skipped = start % 4
@@ -109,23 +121,37 @@ class Queue:
         key = (id(pipeline.layout), *map(id, buffers))
         with self._doing("launching"):
             bind_group = self._bind_groups.get(key) or self._bind(key, pipeline.layout, buffers)
-            at = len(self._arguments)
-            self._arguments += arguments + bytes(-len(arguments) % self._limits.min_uniform_buffer_offset_alignment)
-            self._waiting.append(_Dispatch(pipeline.handle, bind_group, at, -(-groups // down), down))
-            if len(self._waiting) >= _MOST_WAITING or len(self._arguments) > _ARGUMENT_BYTES - _ARGUMENT_WINDOW:
-                self._submit()
-                self._limit_what_is_in_flight()
+            self._enqueue(_Dispatch(pipeline.handle, bind_group, self._stage(arguments), -(-groups // down), down))
+
+    def _stage(self, data: bytes) -> int:
+        """Where the data will lie in the uniform buffer."""
+        start = len(self._arguments)
+        self._arguments += data + bytes(-len(data) % self._limits.min_uniform_buffer_offset_alignment)
+        return start
+
+    def _enqueue(self, command: _Dispatch | _Copy) -> None:
+        self._waiting.append(command)
+        if len(self._waiting) >= _MOST_WAITING or len(self._arguments) > _ARGUMENT_BYTES:
+            self._submit()
+            self._limit_what_is_in_flight()
 
     def _submit(self) -> None:
         if not self._waiting:
             return
-        encoder = self._device.create_command_encoder()
-        commands = encoder.begin_compute_pass()
-        for pipeline, bind_group, arguments_at, across, down in self._waiting:
-            commands.set_pipeline(pipeline)
-            commands.set_bind_group(0, bind_group, [arguments_at])
-            commands.dispatch_workgroups(across, down)
-        commands.end()
+        encoder, compute = self._device.create_command_encoder(), None
+        for command in self._waiting:
+            if isinstance(command, _Copy):
+                if compute:
+                    compute.end()
+                compute = None
+                encoder.copy_buffer_to_buffer(self._uniform, command.start, command.buffer, 0, command.nbytes)
+            else:
+                compute = compute or encoder.begin_compute_pass()
+                compute.set_pipeline(command.pipeline)
+                compute.set_bind_group(0, command.bind_group, [command.arguments_at])
+                compute.dispatch_workgroups(command.across, command.down)
+        if compute:
+            compute.end()
         self._write(self._uniform, bytes(self._arguments))
         encoded = encoder.finish()
         self._in_flight += len(self._waiting) * _ARGUMENT_WINDOW  # about what a driver holds for a launch

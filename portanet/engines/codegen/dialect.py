@@ -14,8 +14,7 @@ class Dialect(ABC):
     """Spells statements, and expressions on registers of `lanes` values each. Arguments and results are source text.
 
     What is not abstract is spelt as in C. An *index* is a signed integer that counts or addresses, of the type
-    `index_t`. Outside a dialect, the kit writes only names, `array[index]`, and infix arithmetic and comparisons of
-    indices.
+    `index_t`. Outside a dialect, the kit writes only names, and infix arithmetic and comparisons of indices.
     """
 
     lanes: int = 1
@@ -111,6 +110,10 @@ class Dialect(ABC):
     def either(self, first: str, second: str) -> str:
         """Of two conditions. The second is evaluated only if the first fails."""
         return f"{first} || {second}"
+
+    def element(self, array: str, index: str) -> str:
+        """Of an array of registers, or one in local memory, to read or to assign."""
+        return f"{array}[{index}]"
 
     def advance(self, pointer: str, index: str) -> str:
         """The pointer to `pointer[index]`."""

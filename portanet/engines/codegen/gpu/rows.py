@@ -128,7 +128,7 @@ class RowPass:
 
         def loading(faster: Mapping[Operand, str]) -> list[str]:
             loads = {name: faster.get(each) or writer.load(each, point) for each, name in names.items()}
-            return at_each_term([dialect.assign(f"{name}[u]", load) for name, load in loads.items()])
+            return at_each_term([dialect.assign(dialect.element(name, "u"), load) for name, load in loads.items()])
 
         load = loading({})
         # `_team` has seen to it that an operand's vectors are all aligned if its first is. There is one test for
@@ -137,7 +137,7 @@ class RowPass:
         if vectors and (aligned := self._gpu.aligned_loads(writer, vectors, point)):
             load = dialect.branch(aligned[0], loading(aligned[1]), load)
 
-        writer.preloaded = {each: f"{name}[u]" for each, name in names.items()}
+        writer.preloaded = {each: dialect.element(name, "u") for each, name in names.items()}
         visit, terms = sweep.visit(writer, point, values)
         writer.preloaded = {}
         for total, each in zip(sweep.totals, terms, strict=True):

@@ -77,10 +77,11 @@ class Target(ABC, Generic[Source]):
 
         This is a tree reduction in local memory: the team halves its totals until one is left, which they all take.
         """
-        dialect, mine = writer.dialect(), "partials[local_id]"
+        dialect = writer.dialect()
+        mine = dialect.element("partials", "local_id")
         add_pair = [
             dialect.declare("left", dtype, mine),
-            dialect.declare("right", dtype, f"partials[local_id + apart * {team.stride}]"),
+            dialect.declare("right", dtype, dialect.element("partials", f"local_id + apart * {team.stride}")),
             dialect.assign(mine, writer.apply(reduction, dtype, "left", "right")),
         ]
         halve = [*dialect.branch("member < apart", add_pair), self.barrier, dialect.assign("apart", "apart / 2")]
@@ -92,7 +93,7 @@ class Target(ABC, Generic[Source]):
             dialect.assign(mine, total),
             self.barrier,
             *dialect.scope(halving),
-            dialect.assign(total, f"partials[local_id - member * {team.stride}]"),
+            dialect.assign(total, dialect.element("partials", f"local_id - member * {team.stride}")),
             self.barrier,
         ]
 
