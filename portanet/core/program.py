@@ -93,6 +93,7 @@ class Program:
                         device.fault_word.unread = True
             for buffer in stage.free:
                 storages[buffer] = buffers[buffer] = None
+        device.engine.start_launches()
 
         return [
             inputs[buffer] if is_update else Stored(storages[buffer], dtype, _shifted(layout, offsets[buffer]), device)

@@ -29,6 +29,7 @@ from portanet.engines.interface import (
     Region,
     Replay,
 )
+from portanet.engines.interrupts import uninterrupted
 from portanet.engines.optional_specs import (
     Attention,
     AttentionDropoutSpec,
@@ -127,6 +128,7 @@ __all__ = [
     "host_view",
     "register",
     "survey",
+    "uninterrupted",
     "with_epilogue",
 ]  # fmt: skip
 

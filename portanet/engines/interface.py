@@ -108,6 +108,9 @@ class ComputeEngine(ABC):
         for each in downloads:
             self.download(*each)
 
+    def start_launches(self) -> None:  # noqa: B027  (optional)
+        """An op or a compiled call has made its last launch. An engine that holds launches back may start them now."""
+
     def release_staging(self) -> None:  # noqa: B027  (optional)
         """Free the memory that the engine keeps for its own reuse, such as for uploads. `empty_cache` calls this."""
 

@@ -46,7 +46,7 @@ class CriticalSection:
 
 
 def uninterrupted(function: Callable[P, R]) -> Callable[P, R]:
-    """`function` as a critical section."""
+    """`function` as a critical section: a Ctrl-C takes effect as it returns, unless another comes 3 s later."""
 
     @wraps(function)
     def whole(*args: P.args, **kwargs: P.kwargs) -> R:

@@ -49,7 +49,7 @@ class BufferPool:
         self._engine = engine
         self._info = info
         self._idle: defaultdict[int, dict[int, Buffer]] = defaultdict(dict)  # by size, then by `id`
-        # Or a buffer on loan to a garbage cycle would be finalized with it, and come back dead.
+        # Every buffer, by `id`. One that only a garbage cycle held would be finalized with it, and come back dead.
         self._allocated: dict[int, Buffer] = {}
         self._lock = RLock()  # reentrant, because the garbage collector may give a buffer back at any moment
         self._in_use = self._peak = self._held = 0

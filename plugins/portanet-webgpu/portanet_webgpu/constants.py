@@ -7,6 +7,7 @@ from itertools import count, takewhile
 
 import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
+from numpy.polynomial.chebyshev import chebpts1
 
 import portanet as pn
 
@@ -15,7 +16,7 @@ _ZEROS = 64  # before the point in the table of 2/π, for the windows of small a
 
 
 def definitions(dtype: pn.DType) -> list[str]:
-    """WGSL's `const` and `fn` declarations, with the names that `shaders/floats.wgsl` explains."""
+    """WGSL's `const` and `fn` declarations, in which `real` stands for the type."""
     return [*_format(dtype), *_numbers(dtype), *_series(dtype), *_erfc(dtype), *_two_over_pi(dtype)]
 
 
@@ -29,6 +30,7 @@ def _format(dtype: pn.DType) -> Iterator[str]:
 
 def _numbers(dtype: pn.DType) -> Iterator[str]:
     info, ln2 = np.finfo(dtype.numpy), 2 * _arctangent_of_reciprocal(3, sign=1)
+    ln10 = 3 * ln2 + 2 * _arctangent_of_reciprocal(9, sign=1)
     unit = 2 ** (info.nmant - info.nexp)  # so that the head times any exponent is exact
     head, third = Fraction(math.floor(ln2 * unit), unit), Fraction(1, 3)
 
@@ -36,7 +38,7 @@ def _numbers(dtype: pn.DType) -> Iterator[str]:
         return exact - Fraction(float(dtype.numpy.type(float(exact))))
 
     yield from _constants(LN2=ln2, LN2_REST=rest(ln2), LN2_HEAD=head, LN2_TAIL=ln2 - head, LOG2_E=1 / ln2)
-    yield from _constants(THIRD_HEAD=third, THIRD_TAIL=rest(third), LOG10_E=math.log10(math.e))
+    yield from _constants(THIRD=third, THIRD_REST=rest(third), LOG10_E=1 / ln10, LOG10_E_REST=rest(1 / ln10))
     yield from _constants(PI=math.pi, SQRT_HALF=math.sqrt(0.5), SATURATED=-math.log(info.eps / 4))  # e^x ± 1 is e^x
 
 
@@ -59,10 +61,12 @@ def _series(dtype: pn.DType) -> Iterator[str]:
 
 
 def _erfc(dtype: pn.DType) -> Iterator[str]:
-    """Chebyshev interpolation of erfc(x) · e^(x²) in 1 / x, from 1 to where erf(x) rounds to 1."""
+    """A Chebyshev fit of erfc(x) · e^(x²) in 1 / x, from 1 to where erf(x) rounds to 1."""
     saturated, degree = (6, 22) if dtype is pn.float64 else (4, 8)
     scaled = np.vectorize(lambda inverse: math.erfc(1 / inverse) * math.exp(inverse**-2))
-    fit = Chebyshev.interpolate(scaled, degree, domain=[1 / saturated, 1])
+    domain = 1 / saturated, 1
+    nodes = np.interp(chebpts1(2000), (-1, 1), domain)  # so many that the roundings of their values average out
+    fit = Chebyshev.fit(nodes, scaled(nodes), degree, domain=domain)
     shift, scale = fit.mapparms()
     yield from _constants(ERF_SATURATED=saturated, ERFC_SHIFT=shift, ERFC_SCALE=scale)
     yield _polynomial("erfc_fit", Chebyshev(fit.coef).convert(kind=Polynomial).coef)

@@ -66,6 +66,9 @@ class WebGpuEngine(ComputeEngine):
     def synchronize(self) -> None:
         self.queue.finish()
 
+    def start_launches(self) -> None:
+        self.queue.flush()
+
     def compile(self, specs: Sequence[KernelSpec]) -> list[Kernel]:
         written = [(spec.name, *self._schedule.kernels(spec)) for spec in specs]
         return [Kernel(name, _Launcher(self.queue, shaders), workspace) for name, shaders, workspace in written]

@@ -13,7 +13,7 @@ from portanet_webgpu.dialect import register_type
 from portanet_webgpu.library import template
 from portanet_webgpu.shader import Shader, shader
 
-ProductSpec: TypeAlias = MatmulSpec | ContractionSpec | PaddedContractionSpec
+TiledSpec: TypeAlias = MatmulSpec | ContractionSpec | PaddedContractionSpec
 
 _LONGEST_SLAB = 32
 _SHORTEST_PART = 512
@@ -35,7 +35,7 @@ _SIDES = Side(16, 2), Side(8, 2), Side(8, 1)
 
 
 class TiledProduct:
-    def __init__(self, spec: ProductSpec, limits: Limits, multiprocessors: int) -> None:
+    def __init__(self, spec: TiledSpec, limits: Limits, multiprocessors: int) -> None:
         self._spec, self._nests = spec, nests_of(spec)
         *self._batch, self._rows, self._columns = spec.epilogue.shape
         self._depth = prod(self._nests[1])

@@ -11,6 +11,7 @@ import numpy as np
 import wgpu
 from numpy.typing import NDArray
 
+from portanet.engines import uninterrupted
 from portanet.engines.codegen import round_up, show_source
 from portanet.errors import EngineError, OutOfMemoryError
 from portanet_webgpu.accessors import Binding
@@ -18,6 +19,7 @@ from portanet_webgpu.adapters import Adapter
 from portanet_webgpu.shader import Code
 
 _MOST_WAITING = 1024  # launches and small uploads
+_WORTH_SUBMITTING = 64  # work-groups. Fewer take less time than a submission, so they wait for company.
 _ARGUMENT_WINDOW = 16384  # the bytes that a shader sees from its own arguments on
 _ARGUMENT_BYTES = 1 << 20
 _MOST_BIND_GROUPS = 16384
@@ -48,7 +50,7 @@ class _Copy(NamedTuple):
 
 
 class Queue:
-    """Launches gather until the host needs the device, and then go in one submission.
+    """Launches gather until a `flush` or until the host needs the device, and then go in one submission.
 
     Their arguments go with them in one uniform buffer, each at a dynamic offset. So a bind group depends only on its
     storage buffers, and is kept until any buffer is freed.
@@ -59,7 +61,7 @@ class Queue:
         self._lock, self._process = threading.RLock(), os.getpid()
         self._waiting: list[_Dispatch | _Copy] = []
         self._arguments = bytearray()
-        self._in_flight = 0
+        self._waiting_groups = self._in_flight = 0
         self._layouts: dict[tuple[bool, ...], Any] = {}
         self._bind_groups: dict[tuple[int, ...], Any] = {}
         self._pipelines: weakref.WeakValueDictionary[tuple[Code, tuple[int, ...]], Pipeline]
@@ -87,6 +89,7 @@ class Queue:
                 self._write(buffer, words)
                 self._limit_what_is_in_flight()
 
+    @uninterrupted  # or wgpu may be left holding a lock
     def download(self, buffer: Any, start: int, out: NDArray[np.uint8]) -> None:
         skipped = start % 4
         with self._doing(f"downloading {out.size:,} bytes"):
@@ -94,6 +97,12 @@ class Queue:
             words = self._device.queue.read_buffer(buffer, start - skipped, round_up(skipped + out.size, 4))
             self._in_flight = 0
         out[:] = np.frombuffer(words, np.uint8, out.size, skipped)
+
+    def flush(self) -> None:
+        if self._waiting_groups >= _WORTH_SUBMITTING:
+            with self._doing("launching"):
+                self._submit()
+                self._limit_what_is_in_flight()
 
     def finish(self) -> None:
         """A read tells if the device was lost, where WebGPU's notice that work is done does not."""
@@ -121,6 +130,7 @@ class Queue:
         key = (id(pipeline.layout), *map(id, buffers))
         with self._doing("launching"):
             bind_group = self._bind_groups.get(key) or self._bind(key, pipeline.layout, buffers)
+            self._waiting_groups += groups
             self._enqueue(_Dispatch(pipeline.handle, bind_group, self._stage(arguments), -(-groups // down), down))
 
     def _stage(self, data: bytes) -> int:
@@ -135,6 +145,7 @@ class Queue:
             self._submit()
             self._limit_what_is_in_flight()
 
+    @uninterrupted  # or the launches could be lost, or run twice
     def _submit(self) -> None:
         if not self._waiting:
             return
@@ -153,12 +164,9 @@ class Queue:
         if compute:
             compute.end()
         self._write(self._uniform, bytes(self._arguments))
-        encoded = encoder.finish()
+        self._device.queue.submit([encoder.finish()])
         self._in_flight += len(self._waiting) * _ARGUMENT_WINDOW  # about what a driver holds for a launch
-        try:
-            self._device.queue.submit([encoded])
-        finally:  # Ctrl-C must not leave them to run twice
-            self._waiting, self._arguments = [], bytearray()
+        self._waiting, self._arguments, self._waiting_groups = [], bytearray(), 0
 
     def _write(self, buffer: Any, data: bytes | NDArray[np.uint8]) -> None:
         self._device.queue.write_buffer(buffer, 0, data)

@@ -12,7 +12,7 @@ from portanet.engines import (
 from portanet.engines.codegen import Draft, GpuSchedule, KernelWriter, as_reduction, split_k
 from portanet_webgpu.adapters import Limits
 from portanet_webgpu.dialect import register_type
-from portanet_webgpu.product import ProductSpec, TiledProduct
+from portanet_webgpu.product import TiledProduct, TiledSpec
 from portanet_webgpu.quantized import Blocks, as_plain
 from portanet_webgpu.shader import Shader, ShaderWriter, shader
 
@@ -66,6 +66,6 @@ class WgslSchedule(GpuSchedule[Shader]):
             declarations=partials,
         )
 
-    def product(self, spec: ProductSpec) -> tuple[list[Shader], int]:
+    def product(self, spec: TiledSpec) -> tuple[list[Shader], int]:
         tiled = TiledProduct(spec, self.limits, self.multiprocessors)
         return split_k(self, spec, tiled.parts, lambda epilogue: tiled.kernel(self.writer(spec), epilogue))

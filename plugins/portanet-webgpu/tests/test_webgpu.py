@@ -3,7 +3,9 @@
 import ast
 import gc
 import json
+import math
 import os
+import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -101,6 +103,34 @@ def test_a_compiled_step_is_right_and_is_one_submission_with_its_bind_groups_kep
         assert_allclose(losses, [step().item() for _ in losses], rtol=1e-4)
 
 
+def test_large_work_starts_at_once_and_small_work_waits_for_more(monkeypatch):
+    small, large = pn.arange(3), pn.arange(100_000)
+    pn.synchronize()
+    submit = spy(monkeypatch, wgpu_device().queue, "submit")
+    assert [(x + 1, submit.call_count)[1] for x in (small, small, large)] == [0, 0, 1]
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_ctrl_c_in_a_submission_loses_nothing_and_repeats_nothing(monkeypatch, when):
+    total, queue = pn.arange(4) + 1, wgpu_device().queue
+    pn.synchronize()
+    total += 40
+    submit = queue.submit
+
+    def interrupted(commands):
+        if when == "before":
+            signal.raise_signal(signal.SIGINT)
+        submit(commands)
+        if when == "after":
+            signal.raise_signal(signal.SIGINT)
+
+    with monkeypatch.context() as patched:
+        patched.setattr(queue, "submit", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            total.numpy()
+    assert total.tolist() == [41, 42, 43, 44]
+
+
 def test_bind_groups_keep_no_freed_buffer():
     with own_device():
         queue = (pn.ones(100) + pn.ones(100)).device.engine.queue
@@ -161,7 +191,7 @@ def test_indices_of_64_bits(monkeypatch):
 
 def test_fused_arithmetic_rounds_as_its_separate_ops_do():
     def formulas(x, y):
-        return pn.stack([(x + y) - y, x * x - x * x, x * 0.0, x + 0.0, (x + 3.0) + 1e8, x * y + x * 3, x / x])
+        return pn.stack([(x + y) - y, x * x - x * x, x * 0.0, x + 0.0, (x + 3.0) + 1e8, x * y + x * 3, x / x * 0.0])
 
     x, y = np.float32([1e-3, np.inf, -0.0, 3e30, 1.1]), np.float32([1e8, 1, 0, -3, -3.0001])
     with pn.use_engine("cpu"):
@@ -185,6 +215,9 @@ def test_functions_where_they_are_hardest(dtype):
     exponents = (rng.uniform(-1, 1, 8000) * (info.maxexp - 4) / np.log2(bases)).astype(dtype)
     found = pn.pow(pn.asarray(bases, dtype=dtype), pn.asarray(exponents, dtype=dtype)).numpy()
     assert_allclose(found, bases.astype(np.float64) ** exponents, rtol=8 * info.eps)
+    assert_array_equal(pn.log10(pn.asarray(10.0 ** np.arange(-30, 31), dtype=dtype)).numpy(), np.arange(-30, 31))
+    x = rng.uniform(0.99, 1.01, 4000).astype(dtype)  # where two formulas meet
+    assert_allclose(pn.erf(pn.asarray(x, dtype=dtype)).numpy(), list(map(math.erf, x)), rtol=4 * info.eps)
 
 
 def test_every_half_is_read_and_every_tie_is_rounded_exactly():

@@ -55,8 +55,6 @@ fn real_log2(x: real) -> real {
     return real_logarithm(x, parts.y + real_log_near_one(parts.x) * real_LOG2_E);
 }
 
-fn real_log10(x: real) -> real { return real_log(x) * real_LOG10_E; }
-
 // The second term puts back what the rounding of 1 + x lost.
 fn real_log1p(x: real) -> real {
     let sum = real_opaque(1 + x);
@@ -92,9 +90,14 @@ fn real_pair_log(x: real) -> vec2<real> {
     let back = real_pair_product(vec2(head, 0), divisor);
     let s = vec2(head, real_opaque(real_opaque(parts.x - back.x) - back.y) / divisor.x);
     let z = real_pair_product(s, s);
-    let series = real_pair_sum(vec2(real_THIRD_HEAD, real_THIRD_TAIL), vec2(z.x * real_atanh_series(z.x), 0));
+    let series = real_pair_sum(vec2(real_THIRD, real_THIRD_REST), vec2(z.x * real_atanh_series(z.x), 0));
     let near_one = 2 * real_pair_sum(s, real_pair_product(real_pair_product(z, s), series));
     return real_pair_sum(real_pair_product(vec2(parts.y, 0), vec2(real_LN2, real_LN2_REST)), near_one);
+}
+
+// In pairs, so that a power of ten gives a whole number.
+fn real_log10(x: real) -> real {
+    return real_logarithm(x, real_pair_product(real_pair_log(x), vec2(real_LOG10_E, real_LOG10_E_REST)).x);
 }
 
 fn real_pow(x: real, y: real) -> real {

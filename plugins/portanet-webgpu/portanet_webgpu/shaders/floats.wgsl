@@ -1,5 +1,5 @@
 // The parts of a float, and the functions whose results IEEE 754 defines. `real` stands for f32 or f64, and `word` for
-// the unsigned integer of its size. library.py defines the constants.
+// the unsigned integer of its size. constants.py defines the constants and the series.
 //
 // WGSL lets a compiler assume that no float is NaN or infinite, ignore the sign of zero, and regroup or fuse arithmetic.
 // So such values are made and tested through their bits, and a rounding that matters is hidden behind `real_opaque`.
