@@ -2,13 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from portanet.engines import (
-    ContractionSpec,
-    KernelSpec,
-    PaddedContractionSpec,
-    QuantizedMatmulSpec,
-    RowSpec,
-)
+from portanet.engines import ContractionSpec, KernelSpec, PaddedContractionSpec, QuantizedMatmulSpec, RowSpec
 from portanet.engines.codegen import Draft, GpuSchedule, KernelWriter, as_reduction, split_k
 from portanet_webgpu.adapters import Limits
 from portanet_webgpu.dialect import register_type

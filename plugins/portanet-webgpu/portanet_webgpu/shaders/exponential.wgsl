@@ -47,7 +47,8 @@ fn real_logarithm(x: real, result: real) -> real {
 
 fn real_log(x: real) -> real {
     let parts = real_log_parts(x);
-    return real_logarithm(x, parts.y * real_LN2_HEAD + real_opaque(real_log_near_one(parts.x) + parts.y * real_LN2_TAIL));
+    let small = real_opaque(real_log_near_one(parts.x) + parts.y * real_LN2_TAIL);
+    return real_logarithm(x, parts.y * real_LN2_HEAD + small);
 }
 
 fn real_log2(x: real) -> real {

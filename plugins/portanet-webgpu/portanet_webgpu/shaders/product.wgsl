@@ -1,6 +1,6 @@
-// Tiled GEMM, and with an image's windows as A, convolution as an implicit GEMM. A group computes one tile of the result.
-// It stages a slab of depth of both operands in workgroup memory, in quads: four neighbouring rows of A, or columns of B.
-// Each work-item keeps the sums of one or two quads of rows by one or two of columns in registers.
+// Tiled GEMM, and with an image's windows as A, convolution as an implicit GEMM. A group computes one tile of the
+// result. It stages a slab of depth of both operands in workgroup memory, in quads: four neighbouring rows of A, or
+// columns of B. Each work-item keeps the sums of one or two quads of rows by one or two of columns in registers.
 //
 //                  b_slab   │ 0 │ 1 │ 2 │ 0 │ 1 │ 2 │   A work-item's quads lie apart, so that its neighbours
 //                           ┌───┬───┬───┬───┬───┬───┐   read the ones between. Here are those of (x, y) = (1, 0).
@@ -35,7 +35,7 @@ for (var start = part * $span; start < stop; start += SLAB) {
     workgroupBarrier();
 }
 
-// The epilogue is written once, in a loop over a copy of the sums. Were they indexed themselves, they would not be registers.
+// The epilogue is written once, in a loop over a copy of the sums. Indexing those would take them out of registers.
 var finished = array($sums);
 $locate_batch
 for (var at = 0; at < 16 * QUADS_DOWN * QUADS_ACROSS; at++) {

@@ -22,7 +22,8 @@ fn real_reduce_angle(x: real) -> vec2<real> {
         carry = (significand >> 32u) * window + (carry >> 32u) + (low >> 32u);
     }
     let rounds_up = (limb >> 29u) & 1u;
-    let fraction = select(real(limb & 0x3fffffffu) + from_below, -(real(~limb & 0x3fffffffu) + from_above), rounds_up == 1);
+    let to_next = real(~limb & 0x3fffffffu) + from_above;
+    let fraction = select(real(limb & 0x3fffffffu) + from_below, -to_next, rounds_up == 1);
     return vec2(fraction * (real_PI * 0x1p-31), real((limb >> 30u) + rounds_up));
 }
 
