@@ -110,8 +110,16 @@ def test_large_work_starts_at_once_and_small_work_waits_for_more(monkeypatch):
     assert [(x + 1, submit.call_count)[1] for x in (small, small, large)] == [0, 0, 1]
 
 
+@pytest.fixture
+def interruptible():
+    """A process that was started in the background ignores Ctrl-C."""
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, earlier)
+
+
 @pytest.mark.parametrize("when", ["before", "after"])
-def test_ctrl_c_in_a_submission_loses_nothing_and_repeats_nothing(monkeypatch, when):
+def test_ctrl_c_in_a_submission_loses_nothing_and_repeats_nothing(interruptible, monkeypatch, when):
     total, queue = pn.arange(4) + 1, wgpu_device().queue
     pn.synchronize()
     total += 40

@@ -88,12 +88,15 @@ CARDS = {
     "gfx1201": (amd("gfx1201"), EXAMPLES["gfx1201"]),
     "Mesa on a Radeon": (
         amd("AMD Radeon RX 7900 XTX (radeonsi, navi31)", platform="Mesa/X.org"),
-        Capabilities("", "amd", 64, False, True),
+        Capabilities("", "amd", 64, False, True, is_mesa=True),
     ),
-    "Mesa, naming an ISA": (amd("gfx1100", platform="Mesa/X.org"), Capabilities("", "amd", 128, False, True)),
+    "Mesa, naming an ISA": (
+        amd("gfx1100", platform="Mesa/X.org"),
+        Capabilities("", "amd", 128, False, True, is_mesa=True),
+    ),
     "Mesa on Intel": (
         card("Mesa Intel(R) Arc(tm) A770", "Intel", platform="Mesa/X.org"),
-        Capabilities("", "intel", 8, False),
+        Capabilities("", "intel", 8, False, is_mesa=True),
     ),
     "Arc A": (intel(XMX, f"split_{XMX}"), EXAMPLES["dg2"]),
     "Arc B": (intel(XMX, "2d_block_io"), EXAMPLES["xe2"]),
