@@ -121,14 +121,28 @@ class PublishedTokenizer(Tokenizer):
         _refuse_tokens(self._to_sanitize, str(messages), "sanitize_control_tokens")
         return text
 
-    def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
-        """The tokens, with none put around them, and the start and end in `text` of the characters of each."""
-        encoding = self._encoding(text, add_special_tokens=False)
-        return list(encoding.ids), list(encoding.offsets)
+    def encode_with_spans(self, text: str, spans: Iterable[range]) -> tuple[list[int], list[range]]:
+        """The tokens, with none put around them, and for each span of `text`, those that hold any of its characters."""
+        tokens = list(self._encoding(text, add_special_tokens=False).ids)
+        cuts = [(self._cut(tokens, text[: each.start]), self._cut(tokens, text[: each.stop])) for each in spans]
+        return tokens, [range(first, last + is_cut) for (first, _), (last, is_cut) in cuts]
 
     def save(self, folder: Path) -> None:
         """Write the files from which `load_tokenizer` and transformers' `AutoTokenizer` give the same tokens."""
         write_tokenizer_files(folder, replace(self._files, pipeline=json.loads(self._source.to_str())))
+
+    def _cut(self, tokens: list[int], head: str) -> tuple[int, bool]:
+        """How many of a text's tokens lie wholly in its `head`, and whether the next lies partly there.
+
+        The package gives no offsets since its version 1.0, so the head is encoded by itself.
+        """
+        own = list(self._encoding(head, add_special_tokens=False).ids)
+        count = shared = len(commonprefix([own, tokens]))  # noqa: RUF071  (not of paths)
+        left, covered = len(self.decode(own[shared:])), 0  # what follows may have changed how the head's end is split
+        while covered < left and count < len(tokens):
+            covered = len(self.decode(tokens[shared : count + 1]))
+            count += covered <= left
+        return count, covered > left and len(self.decode(tokens[shared:count])) < left
 
     def _encoding(self, text: str, *, add_special_tokens: bool) -> Any:
         try:

@@ -176,8 +176,8 @@ def _exchange(before: list[Message], answer: Message, tokenizer: PublishedTokeni
 
 
 def _example(text: str, replies: list[range], tokenizer: PublishedTokenizer) -> Example:
-    tokens, offsets = tokenizer.encode_with_offsets(text)
-    starts, ends = np.array(offsets, np.int64).reshape(-1, 2).T
-    # A token of spaces may have had its span trimmed to nothing.
-    is_learnt = np.any([(np.maximum(ends, starts + 1) > each.start) & (starts < each.stop) for each in replies], axis=0)
+    tokens, spans = tokenizer.encode_with_spans(text, replies)
+    is_learnt = np.zeros(len(tokens), bool)
+    for span in spans:
+        is_learnt[span.start : span.stop] = True
     return Example(np.array(tokens[:-1], np.int32), np.where(is_learnt, tokens, IGNORED)[1:].astype(np.int32))

@@ -133,13 +133,15 @@ def test_a_chat_with_and_without_the_reply_opened(load):
     tokenizer = load(metadata)
     assert spelled(metadata, tokenizer.encode_chat(HI)) == "<s>·▁hi·</s>·▁·>"
     text = tokenizer.render_chat(HI, add_generation_prompt=False)
-    tokens, offsets = tokenizer.encode_with_offsets(text)
-    assert (text, offsets) == ("<s>hi</s>", [(0, 3), (3, 5), (5, 9)])
+    tokens, spans = tokenizer.encode_with_spans(text, [range(3), range(3, 5), range(5, 9)])
+    assert (text, spans) == ("<s>hi</s>", [range(1), range(1, 2), range(2, 3)])
     assert tokens == tokenizer.encode_chat(HI, add_generation_prompt=False)
 
 
-def test_offsets_count_characters(load):
-    assert load(byte_level("llama-bpe")).encode_with_offsets("é hi")[1] == [(0, 1), (0, 1), (1, 4)]
+def test_spans_count_characters_and_take_a_token_that_they_cut(load):
+    spans = [range(1), range(1, 4), range(2, 4), range(3)]  # of two tokens for é, and one for the rest
+    found = load(byte_level("llama-bpe")).encode_with_spans("é hi", spans)[1]
+    assert found == [range(2), range(2, 3), range(2, 3), range(3)]
 
 
 def test_templates_are_saved_over_those_of_another_tokenizer(load, tmp_path):
