@@ -3,7 +3,6 @@
 import json
 
 import pytest
-from tokenizers.pre_tokenizers import ByteLevel
 
 from portanet.errors import ArgumentError, FileAccessError, FileFormatError
 from portanet.models import load_tokenizer
@@ -17,10 +16,11 @@ TEMPLATE = (
     "{% if add_generation_prompt %}>{% endif %}"
 )
 
+BYTES = set(map(chr, [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x144)]))  # as GPT-2 writes them
 MERGES = ["h i", "Ġ hi", "1 2", "12 3", "3 4", "' S", "'S o", "a B", "Ġ Ġ", "Ġ 1", "! Ċ", "!Ċ /", "! !", "( hi"]
 BYTE_LEVEL = (
     {"<bos>": CONTROL, "<stop>": CONTROL}
-    | dict.fromkeys(sorted(set(ByteLevel.alphabet()) - {"Ą"}), NORMAL)  # SmolLM2 too has no byte 4
+    | dict.fromkeys(sorted(BYTES - {"Ą"}), NORMAL)  # SmolLM2 too has no byte 4
     | dict.fromkeys([*(merge.replace(" ", "") for merge in MERGES), "whole", "<|im_end|>"], NORMAL)
     | {"<think>": USER_DEFINED, "<é>": USER_DEFINED, "[PAD9]": UNUSED}
 )
