@@ -13,7 +13,7 @@ from click.testing import CliRunner
 
 import portanet as pn
 from portanet.cli.devices import devices
-from portanet.engines import MatmulSpec, host_view, registry
+from portanet.engines import MatmulSpec, host_view, plugins, registry
 from portanet.engines.cpu import CpuEngine
 from portanet.engines.cpu.kernels import build
 from portanet.errors import EngineError
@@ -26,8 +26,11 @@ def offering(engines, definitions=""):
 
 @pytest.fixture
 def install(fresh, tmp_path, monkeypatch):
-    """Installs the distributions plugin-0, plugin-1 and so on, each with one entry point."""
-    modules = []
+    """Installs the distributions plugin-0, plugin-1 and so on, each with one entry point, and hides any real plugin."""
+    modules, found = [], plugins._entry_points
+    monkeypatch.setattr(
+        plugins, "_entry_points", lambda: [each for each in found() if re.fullmatch(r"portanet|plugin.\d+", each[0])]
+    )
 
     def install_plugin(name, source, entry="[portanet]\n{name} = {module}\n"):
         modules.append(module := f"plugin_{len(modules)}")

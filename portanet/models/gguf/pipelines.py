@@ -54,9 +54,12 @@ def byte_level_steps(
 ) -> Json:
     """GPT-2's BPE. The `literal` tokens are written as their text, and the others in its alphabet of bytes."""
     bytewise = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
-    splitters = [*(_split(pattern, "Isolated") for pattern in pre_tokenizer.patterns), bytewise]
-    if lacking := "".join(each for each in ALPHABET if each not in vocabulary):
-        splitters.append(_split(f"[{re.escape(lacking)}]", "Removed"))  # or the neighbours of such a byte would merge
+    splitters = [_split(pattern, "Isolated") for pattern in pre_tokenizer.patterns]
+    # The neighbours of a byte with no token must not merge. Only ASCII can be cut out, since tokenizers 1.0 splits
+    # nothing once it is bytes.
+    if lacking := "".join(f"\\x{byte:02x}" for byte in range(0x80) if ALPHABET[byte] not in vocabulary):
+        splitters.append(_split(f"[{lacking}]", "Removed"))
+    splitters.append(bytewise)
     alphabet = set(ALPHABET)
     respellers = [  # the decoder would take the é of such a token for one byte
         {"type": "Replace", "pattern": {"Regex": rf"\A{re.escape(token)}\z"}, "content": _in_alphabet(token)}
