@@ -67,7 +67,8 @@ class WebGpuEngine(ComputeEngine):
         self.queue.finish()
 
     def start_launches(self) -> None:
-        self.queue.flush()
+        if self._opened:
+            self._opened.flush()
 
     def compile(self, specs: Sequence[KernelSpec]) -> list[Kernel]:
         written = [(spec.name, *self._schedule.kernels(spec)) for spec in specs]

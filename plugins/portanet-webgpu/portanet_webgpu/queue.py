@@ -3,8 +3,9 @@
 import os
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -149,24 +150,25 @@ class Queue:
     def _submit(self) -> None:
         if not self._waiting:
             return
-        encoder, compute = self._device.create_command_encoder(), None
-        for command in self._waiting:
-            if isinstance(command, _Copy):
-                if compute:
-                    compute.end()
-                compute = None
-                encoder.copy_buffer_to_buffer(self._uniform, command.start, command.buffer, 0, command.nbytes)
-            else:
-                compute = compute or encoder.begin_compute_pass()
-                compute.set_pipeline(command.pipeline)
-                compute.set_bind_group(0, command.bind_group, [command.arguments_at])
-                compute.dispatch_workgroups(command.across, command.down)
-        if compute:
-            compute.end()
+        encoder = self._device.create_command_encoder()
+        for kind, commands in groupby(self._waiting, type):
+            (self._encode_copies if kind is _Copy else self._encode_pass)(encoder, commands)
         self._write(self._uniform, bytes(self._arguments))
         self._device.queue.submit([encoder.finish()])
         self._in_flight += len(self._waiting) * _ARGUMENT_WINDOW  # about what a driver holds for a launch
         self._waiting, self._arguments, self._waiting_groups = [], bytearray(), 0
+
+    def _encode_copies(self, encoder: Any, copies: Iterable[Any]) -> None:
+        for start, buffer, nbytes in copies:
+            encoder.copy_buffer_to_buffer(self._uniform, start, buffer, 0, nbytes)
+
+    def _encode_pass(self, encoder: Any, dispatches: Iterable[Any]) -> None:
+        compute = encoder.begin_compute_pass()
+        for pipeline, bind_group, arguments_at, across, down in dispatches:
+            compute.set_pipeline(pipeline)
+            compute.set_bind_group(0, bind_group, [arguments_at])
+            compute.dispatch_workgroups(across, down)
+        compute.end()
 
     def _write(self, buffer: Any, data: bytes | NDArray[np.uint8]) -> None:
         self._device.queue.write_buffer(buffer, 0, data)
