@@ -1,6 +1,6 @@
 """Average pooling to a size that does not divide the image's, so that windows differ in length and may overlap."""
 
-from functools import reduce
+from functools import partial, reduce
 from math import prod
 from operator import mul
 
@@ -27,7 +27,21 @@ from portanet.ops.windows import FEW_TAPS
 @Op
 def uneven_average_pool(x: Tensor, *, sizes: tuple[int, ...]) -> Tensor:
     """Window t of n along an axis of length l runs from ⌊t·l / n⌋ up to ⌈(t + 1)·l / n⌉."""
-    return cast(_window_sums(cast(x, x.dtype.arithmetic), sizes=sizes) / _window_areas(x, sizes), x.dtype)
+    areas = _window_areas(x, x.shape[-len(sizes) :], sizes)
+    return cast(_window_sums(cast(x, x.dtype.arithmetic), sizes=sizes) / areas, x.dtype)
+
+
+@Op
+def _uneven_average_pool_gradient(grad: Tensor, *, lengths: tuple[int, ...], order: tuple[int, ...]) -> Tensor:
+    shares = cast(grad, grad.dtype.arithmetic) / _window_areas(grad, lengths, grad.shape[-len(lengths) :])
+    return cast(_window_sums(arranged(shares, order), sizes=lengths), grad.dtype)
+
+
+uneven_average_pool.derivatives(
+    x=lambda grad, like, sizes: _uneven_average_pool_gradient(
+        grad, lengths=like.layout.shape[-len(sizes) :], order=like.layout.order
+    )
+)
 
 
 def _bounds(length: int, count: int, device: Device) -> tuple[Tensor, Tensor]:
@@ -35,9 +49,9 @@ def _bounds(length: int, count: int, device: Device) -> tuple[Tensor, Tensor]:
     return turns * length // count, ((turns + 1) * length + count - 1) // count
 
 
-def _window_areas(x: Tensor, sizes: tuple[int, ...]) -> Tensor:
-    bounds = {axis: _bounds(x.shape[axis], count, x.device) for axis, count in enumerate(sizes, x.ndim - len(sizes))}
-    return reduce(mul, [along(stops - starts, axis, x.ndim) for axis, (starts, stops) in bounds.items()])
+def _window_areas(like: Tensor, lengths: tuple[int, ...], sizes: tuple[int, ...]) -> Tensor:
+    bounds = enumerate(map(partial(_bounds, device=like.device), lengths, sizes), like.ndim - len(sizes))
+    return reduce(mul, [along(stops - starts, axis, like.ndim) for axis, (starts, stops) in bounds])
 
 
 @Op

@@ -97,24 +97,35 @@ def _new_lengths(old: Shape, size: Any, scale_factor: Any) -> tuple[Shape, list[
 
 
 @Op
-def _nearest(x: Tensor, *, lengths: Shape, steps: tuple[float, ...], centre: float) -> Tensor:
+def _nearest_pixels(like: Tensor, *, old: int, new: int, step: float, centre: float) -> Tensor:
     """Positions are rounded to `float32`, as PyTorch's are, which decides those that fall on a boundary."""
+    return minimum(cast((cast(positions(new, like.device), float32) + centre) * step, int64), old - 1)
+
+
+@Op
+def _nearest(x: Tensor, *, lengths: Shape, steps: tuple[float, ...], centre: float) -> Tensor:
     result = widened(x) if x.dtype.is_float and x.requires_grad else x  # so that the gradient's sums round once
     for axis, (length, step) in enumerate(zip(lengths, steps, strict=True), 2):
-        places = (cast(positions(length, x.device), float32) + centre) * step
-        result = take_in_order(result, minimum(cast(places, int64), x.shape[axis] - 1), axis=axis)
+        pixels = _nearest_pixels(zero(result, ()), old=x.shape[axis], new=length, step=step, centre=centre)
+        result = take_in_order(result, pixels, axis=axis)
     return cast(result, x.dtype)
+
+
+@Op
+def _linear_taps(like: Tensor, *, old: int, new: int, step: float, centre: float) -> list[Tensor]:
+    """The pixels on either side of each new one, and the weight of the second."""
+    places = maximum((cast(positions(new, like.device), like.dtype) + centre) * step - centre, 0)
+    first = minimum(cast(places, int64), old - 1)
+    return [first, minimum(first + 1, old - 1), places - cast(first, like.dtype)]
 
 
 @Op
 def _linear(x: Tensor, *, lengths: Shape, steps: tuple[float, ...], centre: float) -> Tensor:
     result = widened(x)
     for axis, (length, step) in enumerate(zip(lengths, steps, strict=True), 2):
-        last = x.shape[axis] - 1
-        places = maximum((cast(positions(length, x.device), result.dtype) + centre) * step - centre, 0)
-        first = minimum(cast(places, int64), last)
-        before, after = (take_in_order(result, each, axis=axis) for each in (first, minimum(first + 1, last)))
-        result = _blend(before, after, along(places - cast(first, result.dtype), axis, x.ndim))
+        *sides, weight = _linear_taps.several(zero(result, ()), old=x.shape[axis], new=length, step=step, centre=centre)
+        before, after = (take_in_order(result, each, axis=axis) for each in sides)
+        result = _blend(before, after, along(weight, axis, x.ndim))
     return cast(result, x.dtype)
 
 

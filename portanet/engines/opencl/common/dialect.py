@@ -39,6 +39,8 @@ class OpenCLDialect(Dialect):
     """Whether `kernels/exp.cl` and `pow.cl` stand in for the driver's functions."""
     streams: bool = False
     """Whether stores of vectors are non-temporal, which saves reading each line before it is written."""
+    deinterleaves: bool = False
+    """Whether every second float, as pooling and strided convolutions read, is picked out of two whole vectors."""
     tests_alignment: bool = False
     """Whether a vector moves in one wide access if its address, in global memory, allows. A GPU's `vloadN` may not.
 
@@ -79,11 +81,7 @@ class OpenCLDialect(Dialect):
 
     def load(self, pointer: str, index: str, step: str, dtype: DType) -> str:
         if self.lanes > 1 and step != "1":
-            single = OpenCLDialect()
-            if step == "0":
-                return self.splat(f"({single.load(pointer, index, step, dtype)})", dtype.arithmetic)
-            each = [single.load(pointer, f"{index} + {lane} * {step}", step, dtype) for lane in range(self.lanes)]
-            return f"{'-' if dtype is bool_ else ''}({self.type(dtype.arithmetic)})({', '.join(each)})"
+            return self._load_strided(pointer, index, step, dtype)
         if dtype is float16:
             if self.lanes == 1:
                 return f"vload_half(0, {pointer} + {index})"
@@ -113,6 +111,18 @@ class OpenCLDialect(Dialect):
         if self.tests_alignment:
             return self._store_vector(f"{pointer} + {index}", uint16 if dtype is float16 else dtype, register)
         return [f"vstore{self._n}({register}, 0, {pointer} + {index});"]
+
+    def _load_strided(self, pointer: str, index: str, step: str, dtype: DType) -> str:
+        single, vector = OpenCLDialect(), self.type(dtype.arithmetic)
+        if step == "0":
+            return self.splat(f"({single.load(pointer, index, step, dtype)})", dtype.arithmetic)
+        each = [single.load(pointer, f"{index} + {lane} * {step}", step, dtype) for lane in range(self.lanes)]
+        singly = f"{'-' if dtype is bool_ else ''}({vector})({', '.join(each)})"
+        if not self.deinterleaves or dtype is not float32 or (step.isdigit() and step != "2"):
+            return singly
+        # The two overlap by one element, so that nothing past the last lane's is read.
+        first, second = (self._load_vector(f"{pointer} + {index} + {at}", dtype) for at in (0, self.lanes - 1))
+        return f"({step} == 2 ? ({vector})({first}.even, {second}.odd) : {singly})"
 
     def _load_vector(self, address: str, dtype: DType) -> str:
         if not self.tests_alignment:

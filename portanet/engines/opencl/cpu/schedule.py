@@ -97,7 +97,7 @@ class CpuSchedule(OpenCLSchedule):
 
     def writer(self, spec: KernelSpec) -> KernelWriter:
         streams = isinstance(spec, MapSpec | RowSpec) and self._streams(spec, spec.program.shape)
-        dialect = OpenCLDialect(inlines_exp=True, streams=streams)
+        dialect = OpenCLDialect(inlines_exp=True, streams=streams, deinterleaves=True)
         return KernelWriter(dialect, specialize=spec.specialize, hoist=True)
 
     def for_each(self, spec: KernelSpec, shape: Shape, body: Body, *, vectorize: bool, cost: int = 1) -> KernelSource:
