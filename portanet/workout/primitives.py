@@ -115,5 +115,7 @@ def unaligned_vectors() -> None:
 @exercise
 def eager_ops() -> None:
     """Their numbers, sizes and strides are arguments."""
-    a, b = whole_numbers((5, 19), (7, 19))
+    a, b, row = whole_numbers((5, 19), (7, 19), (63,))
     assert_array_equal((pn.asarray(a) @ pn.asarray(b).T)[::-1, 1:] * 3, (a @ b.T)[::-1, 1:] * 3)
+    for step in 2, 3, -2:  # the last vector ends with the buffer
+        assert_array_equal(pn.asarray(row)[::step] * 3, row[::step] * 3)

@@ -127,6 +127,14 @@ def test_an_ignored_row_does_not_count_whatever_it_holds(cpu, run, loss):
     assert_array_equal(gradient.numpy(), 0)
 
 
+def test_many_rows_of_few_classes_have_the_losses_of_their_halves(cpu):
+    x, target, weight = pn.randn((70_000, 4)), pn.randint(0, 4, (70_000,)), pn.rand(4)
+    loss = partial(F.nll_loss, weight=weight, ignore_index=2, reduction="none")
+    assert_array_equal(
+        loss(x, target), pn.concat([loss(x[:35_000], target[:35_000]), loss(x[35_000:], target[35_000:])])
+    )
+
+
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 def test_a_bad_class_is_found_under_every_reduction(cpu, run, reduction):
     with pytest.raises(IndexError, match="nll_loss: the target -1 is not one of the 2 classes"):

@@ -20,7 +20,7 @@ from portanet.ops.reductions import largest
 
 __all__ = ["cross_entropy", "nll_loss"]
 
-_MOST_CLASSES_COMPARED = 64  # in nll_loss: with more, a gather repays its launches
+_MOST_CLASSES_COMPARED, _MOST_ELEMENTS_COMPARED = 64, 1 << 18  # in nll_loss: with more, a gather repays its launches
 
 
 @operation(compute="nothing")
@@ -194,7 +194,7 @@ class _Labels:
 
 def _nll_loss(x: Tensor, target: Tensor, weight: Tensor | None, **options: Any) -> list[Tensor]:
     labels = _Labels(x, target, weight, **options)
-    if x.shape[labels.axis] > _MOST_CLASSES_COMPARED:
+    if x.shape[labels.axis] > _MOST_CLASSES_COMPARED or x.size > _MOST_ELEMENTS_COMPARED:
         return labels.picked_loss("nll_loss", x)
     return labels.loss("nll_loss", -cast(x, options["working"]))
 
