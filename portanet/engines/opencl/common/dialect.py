@@ -40,7 +40,7 @@ class OpenCLDialect(Dialect):
     streams: bool = False
     """Whether stores of vectors are non-temporal, which saves reading each line before it is written."""
     deinterleaves: bool = False
-    """Whether every second float, as pooling and strided convolutions read, is picked out of two whole vectors."""
+    """Whether every second word, as pooling and strided convolutions read, is picked out of two whole vectors."""
     tests_alignment: bool = False
     """Whether a vector moves in one wide access if its address, in global memory, allows. A GPU's `vloadN` may not.
 
@@ -118,7 +118,7 @@ class OpenCLDialect(Dialect):
             return self.splat(f"({single.load(pointer, index, step, dtype)})", dtype.arithmetic)
         each = [single.load(pointer, f"{index} + {lane} * {step}", step, dtype) for lane in range(self.lanes)]
         singly = f"{'-' if dtype is bool_ else ''}({vector})({', '.join(each)})"
-        if not self.deinterleaves or dtype is not float32 or (step.isdigit() and step != "2"):
+        if not self.deinterleaves or dtype.itemsize != 4 or (step.isdigit() and step != "2"):
             return singly
         # The two overlap by one element, so that nothing past the last lane's is read.
         first, second = (self._load_vector(f"{pointer} + {index} + {at}", dtype) for at in (0, self.lanes - 1))

@@ -79,7 +79,8 @@ class Blocking:
         itemsize = self.product.sum_dtype.itemsize
         work = prod(self.product.spec.epilogue.shape) * self.product.depth
         self._lanes = self.vector_bytes // itemsize
-        if work >= _WORTH_A_NARROW_KERNEL and not self.product.spec.sizes_vary:  # or B is packed a number at a time
+        self._may_be_narrow = work >= _WORTH_A_NARROW_KERNEL and not self.product.spec.sizes_vary
+        if self._may_be_narrow:  # or B is packed a number at a time
             self._lanes = min(self._lanes, max(1 << (self.product.columns - 1).bit_length(), 4))
         self._converts_a = self.product.spec.a.dtype is not self.product.sum_dtype
         self._tile_rows, self._tile_vectors = self._register_tile()
@@ -160,11 +161,12 @@ class Blocking:
         return text.splitlines(), self._count(block)
 
     def _register_tile(self) -> tuple[int, int]:
-        """The tile with the least padding. A kernel that serves many shapes has one of two, to save compilations."""
+        """The tile with the least padding. A kernel that serves many shapes has one of three, to save compilations."""
         product, (most_rows, widest, *_) = self.product, self.tiles
         columns = -(-product.columns // self._lanes)
         if not product.writer.specialize:
-            return (most_rows, widest) if columns > 1 else (_SUMS_IN_FLIGHT, 1)
+            is_narrow = columns == 1 or (self._may_be_narrow and 2 * columns <= widest)
+            return (_SUMS_IN_FLIGHT, columns) if is_narrow else (most_rows, widest)
         # Each row of a tile costs a load, so of tiles with equal padding the widest is best.
         vectors = min(range(1, widest + 1), key=lambda vectors: round_up(columns, vectors) * (1 + 0.25 / vectors**2))
         tallest = max(most_rows, min(most_rows * widest // vectors, _SUMS_IN_FLIGHT))
