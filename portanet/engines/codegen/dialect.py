@@ -158,6 +158,10 @@ class Dialect(ABC):
         hint = [f"#pragma unroll {unroll}"] if unroll > 1 else []
         return hint + block(f"for ({first} {condition}; {counter} += {step})", body)
 
+    def remainder(self, loop: list[str]) -> list[str]:
+        """`loop` as one that takes what is left over from whole vectors, and so has few turns."""
+        return loop
+
     def unrolled(self, counter: str, count: int, body: Sequence[str]) -> list[str]:
         """`body` for each `counter` from 0 to `count` − 1, which the compiler must see as a constant."""
         return ["#pragma unroll", *self.loop(counter, "0", f"{counter} < {count}", "1", body)]

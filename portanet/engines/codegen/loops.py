@@ -39,7 +39,8 @@ def walk(
     if has_vectors:
         row += dialect.loop(column, None, f"{column} + {lanes} <= {stop}", str(lanes), body(coordinates, lanes))
     if has_singles:
-        row += dialect.loop(column, None, f"{column} < {stop}", "1", body(coordinates, 1))
+        singly = dialect.loop(column, None, f"{column} < {stop}", "1", body(coordinates, 1))
+        row += dialect.remainder(singly) if has_vectors else singly
     if len(shape) == 1:
         return [dialect.declare_index(column, begin, varies=True), dialect.declare_index(stop, end), *row]
 

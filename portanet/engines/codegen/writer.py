@@ -53,9 +53,12 @@ class KernelWriter:
     an operand that is the same at every point is read once, by a statement in `hoisted`, to go before any loop: a
     compiler cannot do that itself, as it must assume that any store might change the operand. For the same
     reason a schedule may load operands ahead of a program's statements, and name their registers in `preloaded`.
+
+    With `shares_strides`, operands with equal strides have one set of parameters, and so one calculation of their index.
+    The source then serves only the layouts in which they are equal.
     """
 
-    def __init__(self, dialect: Dialect, *, specialize: bool, hoist: bool) -> None:
+    def __init__(self, dialect: Dialect, *, specialize: bool, hoist: bool, shares_strides: bool = False) -> None:
         self.specialize = specialize
         self.pointers: dict[int, Pointer] = {}
         self.scalars: dict[int, tuple[str, DType]] = {}
@@ -64,6 +67,7 @@ class KernelWriter:
         self.preloaded: dict[Operand, str] = {}
         self._dialect = dialect
         self._hoist = hoist
+        self._owners: dict[Strides, str] | None = {} if shares_strides else None
 
     def dialect(self, lanes: int = 1) -> Dialect:
         return replace(self._dialect, lanes=lanes)
@@ -168,6 +172,7 @@ class KernelWriter:
     def _address(self, owner: str, strides: Strides, point: Point) -> tuple[str, str]:
         """The index of the first lane's element, and the step between lanes."""
         along = point.axis % len(strides)
+        owner = owner if self._owners is None else self._owners.setdefault(strides, owner)
         steps = [
             # Along the lanes, a broadcast or contiguous operand needs other code, not just another number.
             str(stride) if axis == along and stride in (0, 1) else self.size(f"{owner}_stride{axis}", stride)

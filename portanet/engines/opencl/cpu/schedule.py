@@ -39,6 +39,7 @@ _SHORTEST_KEPT_ROW = 32
 _NARROWEST_VECTOR, _WIDEST_VECTOR = 4, 16
 _SHORTEST_ROW_OF_PAIRS = 512  # in a shorter one, the elements left over would cost more than pairs of vectors save
 _SHORTEST_STREAMED_ROW = 512
+_MOST_INDEXED_APART = 8  # operands: the strides of more, as of a window's taps, would not stay in registers
 _LONG_CHAINS = ("exp", "erf")
 _CACHE_PER_CORE = 32  # a core's private cache holds about `most_cached` / this
 _PREFETCH_DISTANCE = 1024
@@ -98,7 +99,9 @@ class CpuSchedule(OpenCLSchedule):
     def writer(self, spec: KernelSpec) -> KernelWriter:
         streams = isinstance(spec, MapSpec | RowSpec) and self._streams(spec, spec.program.shape)
         dialect = OpenCLDialect(inlines_exp=True, streams=streams, deinterleaves=True)
-        return KernelWriter(dialect, specialize=spec.specialize, hoist=True)
+        steps = spec.program.instructions if isinstance(spec, MapSpec) and not spec.sizes_vary else ()
+        has_many_loads = sum(isinstance(step, Load) for step in steps) > _MOST_INDEXED_APART
+        return KernelWriter(dialect, specialize=spec.specialize, hoist=True, shares_strides=has_many_loads)
 
     def for_each(self, spec: KernelSpec, shape: Shape, body: Body, *, vectorize: bool, cost: int = 1) -> KernelSource:
         writer, lanes, size = self.writer(spec), self._lanes_for(spec, shape) if vectorize else 1, prod(shape)
