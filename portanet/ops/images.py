@@ -7,14 +7,14 @@ from portanet.core.dispatch import Op
 from portanet.core.tensor import Tensor
 from portanet.dtypes import int64, uint64
 from portanet.errors import ArgumentError, ShapeError
-from portanet.layout import Shape
+from portanet.layout import Shape, inverse, with_length
 from portanet.ops.arithmetic import clip, maximum, minimum
-from portanet.ops.gathering import take_in_order
+from portanet.ops.gathering import add_at, take_in_order
 from portanet.ops.logic import where
 from portanet.ops.operands import as_shape, as_tensor, require
 from portanet.ops.operation import operation
 from portanet.ops.pointwise import FLOATS, NUMBERS
-from portanet.ops.primitives import along, cast, positions, reshape, total, zero
+from portanet.ops.primitives import along, broadcast, cast, order_of, permute, positions, reshape, total, zero
 
 _RANKS = {"nearest": (4, 5), "bilinear": (4,), "bicubic": (4,), "trilinear": (5,)}
 _SHARPNESS = -0.75  # the parameter a of Keys's cubic convolution, as PyTorch and OpenCV set it
@@ -51,22 +51,43 @@ def _nearest(x: Tensor, *, size: Shape) -> Tensor:
     return x
 
 
-def _neighbours(x: Tensor, axis: int, length: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The pixels on either side of each new centre, and how far it is past the first, in units of 1 / (2·length)."""
-    centres = maximum((2 * positions(length, x.device) + 1) * x.shape[axis] - length, 0)
-    first = centres // (2 * length)
-    before, after = (take_in_order(x, each, axis=axis) for each in (first, minimum(first + 1, x.shape[axis] - 1)))
-    return before, after, along(centres % (2 * length), axis, x.ndim)
+@Op
+def _neighbours(like: Tensor, *, old: int, new: int) -> list[Tensor]:
+    """The pixels on either side of each new centre, and how far it is past the first, in units of 1 / (2·new)."""
+    centres = maximum((2 * positions(new, like.device) + 1) * old - new, 0)
+    first = centres // (2 * new)
+    return [first, minimum(first + 1, old - 1), cast(centres % (2 * new), like.dtype)]
 
 
 @Op
-def _blend(before: Tensor, after: Tensor, weight: Tensor) -> Tensor:
-    """Between equal pixels the result is exactly that value, even an infinite one."""
+def lerp_along(x: Tensor, first: Tensor, second: Tensor, weight: Tensor, *, axis: int) -> Tensor:
+    """(1 − weight[i]) · x[..., first[i], ...] + weight[i] · x[..., second[i], ...].
+
+    Between equal pixels the result is exactly that value, even an infinite one.
+    """
+    before, after = (take_in_order(x, each, axis=axis) for each in (first, second))
+    weight = along(weight, axis, x.ndim)
     return where((weight == 0) | (before == after), before, (1 - weight) * before + weight * after)
 
 
-_blend.derivatives(
-    before=lambda grad, weight: grad * (1 - weight), after=lambda grad, weight: grad * weight, weight=None
+@Op
+def _lerp_gradient(grad: Tensor, first: Tensor, second: Tensor, weight: Tensor, *, axis: int, length: int) -> Tensor:
+    order = order_of(grad)  # which the result keeps
+    grad, axis = permute(grad, axes=order), order.index(axis)
+    sums = zero(grad, with_length(grad.shape, axis, length))
+    for pixels, share in (first, 1 - weight), (second, weight):
+        places = broadcast(along(pixels, axis, grad.ndim), grad.shape)
+        sums = add_at(sums, places, grad * along(share, axis, grad.ndim), axis=axis)
+    return permute(sums, axes=inverse(order))
+
+
+lerp_along.derivatives(
+    x=lambda grad, first, second, weight, like, axis: _lerp_gradient(
+        grad, first, second, weight, axis=axis, length=like.layout.shape[axis]
+    ),
+    first=None,
+    second=None,
+    weight=None,
 )
 
 
@@ -74,8 +95,8 @@ _blend.derivatives(
 def _linear(x: Tensor, *, size: Shape) -> Tensor:
     result = cast(x, x.dtype.arithmetic)
     for axis, length in enumerate(size, 2):
-        before, after, distance = _neighbours(result, axis, length)
-        result = _blend(before, after, cast(distance, result.dtype) / (2 * length))
+        first, second, distance = _neighbours.several(zero(result, ()), old=x.shape[axis], new=length)
+        result = lerp_along(result, first, second, distance / (2 * length), axis=axis)
     return cast(result, x.dtype)
 
 
@@ -87,8 +108,9 @@ def _linear_integers(x: Tensor, *, size: Shape) -> Tensor:
 
     def weighted(pixels: Tensor) -> Tensor:
         for axis, length in enumerate(size, 2):
-            before, after, distance = _neighbours(pixels, axis, length)
-            weight = cast(distance, pixels.dtype)
+            *sides, distance = _neighbours.several(zero(pixels, ()), old=x.shape[axis], new=length)
+            before, after = (take_in_order(pixels, each, axis=axis) for each in sides)
+            weight = along(distance, axis, x.ndim)
             pixels = (2 * length - weight) * before + weight * after
         return pixels
 

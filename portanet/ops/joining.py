@@ -99,8 +99,16 @@ def roll(x: Tensor, /, shift: int | Sequence[int], *, axis: Axes = None) -> Tens
         raise ShapeError(f"roll: the shifts {shift} need one axis each, and the axes are {axis}")
     for along, places in zip(axes, shifts * len(axes), strict=False):
         if result.size and (cut := -places % result.shape[along]):
-            result = join([part(result, along, slice(cut, None)), part(result, along, slice(cut))], along)
+            result = _rotate(result, axis=along, cut=cut)
     return reshape(result, x.shape)
+
+
+@Op
+def _rotate(x: Tensor, *, axis: int, cut: int) -> Tensor:
+    return join([part(x, axis, slice(cut, None)), part(x, axis, slice(cut))], axis)
+
+
+_rotate.derivatives(x=lambda grad, axis, cut: _rotate(grad, axis=axis, cut=grad.shape[axis] - cut))
 
 
 @operation()

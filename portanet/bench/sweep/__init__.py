@@ -20,6 +20,7 @@ _LONG_NORMS = {"cosine_similarity", "normalize", "vector_norm"}  # of which it i
 _SLOWEST = 0.3
 _MOST_GROWTH = 40  # at ten times the size, which also leaves the caches. A quadratic op would take 100.
 _CALLS, _ENOUGH_SECONDS = 25, 0.05
+_FEWEST_CALLS = 3  # one of them may stop to build the kernel that merges a long op's launches
 _SAMPLES = 1009  # of a result, to check
 
 
@@ -57,7 +58,7 @@ def measure(
         return operands.gradient_of(result) if is_backward else result
 
     sample, times = _sample(framework.get(call())), list[float]()
-    while len(times) < calls and sum(times) < _ENOUGH_SECONDS:
+    while len(times) < calls and (len(times) < _FEWEST_CALLS or sum(times) < _ENOUGH_SECONDS):
         start = time.perf_counter()
         result = call()
         framework.wait()

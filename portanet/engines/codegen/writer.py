@@ -54,7 +54,7 @@ class KernelWriter:
     compiler cannot do that itself, as it must assume that any store might change the operand. For the same
     reason a schedule may load operands ahead of a program's statements, and name their registers in `preloaded`.
 
-    With `shares_strides`, operands with equal strides have one set of parameters, and so one calculation of their index.
+    With `shares_strides`, operands with equal strides have one set of parameters, so their index is calculated once.
     The source then serves only the layouts in which they are equal.
     """
 

@@ -12,11 +12,11 @@ from portanet.layout import Shape
 from portanet.nn.functional.activations import widened
 from portanet.ops.arithmetic import maximum, minimum
 from portanet.ops.gathering import take_in_order
-from portanet.ops.images import _blend, cubic_taps, weighted_taps
+from portanet.ops.images import cubic_taps, lerp_along, weighted_taps
 from portanet.ops.operands import as_integers, as_real, as_tensor, is_several, require
 from portanet.ops.operation import operation
 from portanet.ops.pointwise import FLOATS
-from portanet.ops.primitives import along, cast, positions, zero
+from portanet.ops.primitives import cast, positions, zero
 from portanet.ops.rounding import floor
 
 __all__ = ["interpolate"]
@@ -123,9 +123,8 @@ def _linear_taps(like: Tensor, *, old: int, new: int, step: float, centre: float
 def _linear(x: Tensor, *, lengths: Shape, steps: tuple[float, ...], centre: float) -> Tensor:
     result = widened(x)
     for axis, (length, step) in enumerate(zip(lengths, steps, strict=True), 2):
-        *sides, weight = _linear_taps.several(zero(result, ()), old=x.shape[axis], new=length, step=step, centre=centre)
-        before, after = (take_in_order(result, each, axis=axis) for each in sides)
-        result = _blend(before, after, along(weight, axis, x.ndim))
+        taps = _linear_taps.several(zero(result, ()), old=x.shape[axis], new=length, step=step, centre=centre)
+        result = lerp_along(result, *taps, axis=axis)
     return cast(result, x.dtype)
 
 
