@@ -15,23 +15,41 @@ def of(spec: SortSpec) -> tuple[Lines, DType]:
 
 
 def key(writer: KernelWriter, dtype: DType, word: DType) -> str:
-    """The word that is ordered as the element with these `bits` is."""
+    """The word that is ordered as the element with these `bits` is. They may be a vector of words."""
     if dtype is bool_:
-        return "bits != 0"
+        return "min(bits, (word)1)"
     if dtype.kind == "uint":
         return "bits"
     sign = writer.dialect().literal(1 << (8 * dtype.itemsize - 1), word)
     if dtype.is_integer:
         return f"bits ^ {sign}"
     infinity = writer.dialect().literal(int.from_bytes(np.array(np.inf, dtype.numpy).tobytes(), "little"), word)
-    return f"(bits & ~{sign}) > {infinity} ? ~(word)0 : bits < {sign} ? {sign} + bits : {sign} - (bits - {sign})"
+    # Arithmetic, since a branch on the sign is mispredicted half of the time: sign ± magnitude, or all ones for a NaN.
+    magnitude, is_negative = f"(bits & ~{sign})", f"(bits >> {8 * dtype.itemsize - 1})"
+    is_nan = f"(({infinity} - {magnitude}) >> {8 * word.itemsize - 1})"
+    return f"({sign} + ({magnitude} ^ -{is_negative}) + {is_negative}) | -{is_nan}"
 
 
-def put_results(writer: KernelWriter, lines: Lines, row: list[str]) -> list[str]:
-    """Statements that write the index and any value of the entry `found`, which has this `rank` in its row."""
+def put_results(writer: KernelWriter, lines: Lines, row: list[str], known_key: str = "") -> list[str]:
+    """Statements that write the index and any value of the entry `found`, which has this `rank` in its row.
+
+    With the element's `known_key`, its value is worked out where that is possible, which saves a read at random.
+    """
     source, indices, *values = lines.operands
     place, origin = Point([*row, "rank"]), Point([*row, "(index_t)found.y"])
     statements = writer.store(indices, place, "found.y")
     for each in values:
-        statements += writer.store(each.as_bits(), place, writer.load(source.as_bits(), origin))
+        loaded = writer.load(source.as_bits(), origin)
+        bits = _bits(source.dtype, known_key, loaded) if known_key else loaded
+        statements += writer.store(each.as_bits(), place, bits)
     return statements
+
+
+def _bits(dtype: DType, key: str, loaded: str) -> str:
+    """The inverse of `key`. The two zeros share one key, as do all NaNs, so theirs are `loaded`."""
+    sign = f"((word)1 << {8 * dtype.itemsize - 1})"
+    if not dtype.is_float:
+        return f"{key} ^ {sign}" if dtype.kind == "int" else key
+    return (
+        f"{key} == {sign} || {key} == ~(word)0 ? {loaded} : {key} > {sign} ? {key} - {sign} : {sign} + ({sign} - {key})"
+    )

@@ -33,7 +33,9 @@ def kernels(cpu: CpuSchedule, spec: SortSpec) -> tuple[list[KernelSource], int]:
         workspace=writer.pointer(WORKSPACE, word),
         unravel_row=locate,
         load=writer.load(lines.operands[0].as_bits(), Point([*row, "position"])),
+        load_run=writer.load(lines.operands[0].as_bits(), Point([*row, "position"], cpu.lanes)),
+        n=cpu.lanes,
         key=entries.key(writer, spec.source.dtype, word),
-        put=entries.put_results(writer, lines, row),
+        put=entries.put_results(writer, lines, row, known_key="key"),
     )
     return [cpu.finish(spec, writer, text.splitlines(), (items, 1))], items * 4 * capacity * word.itemsize

@@ -73,3 +73,23 @@ def test_pow_is_within_4_ulp_whatever_its_neighbours_are(opencl):
     assert_array_equal(pn.pow(pn.asarray(x), pn.ones(x.shape)), x)
     x[::3] = -1
     assert_array_equal(pn.pow(pn.asarray(x), pn.asarray(y)).numpy()[1::3], found[1::3])
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64, np.int8, np.int64, np.uint16, np.bool_])
+def test_sorted_values_keep_their_bits(opencl, dtype):
+    """They are worked out from their keys, which do not tell −0 from 0, or one NaN from another."""
+    words = np.random.default_rng(0).integers(0, 256, 600 * np.dtype(dtype).itemsize, np.uint8)
+    x = words > 127 if dtype is np.bool_ else words.view(dtype)
+    if x.dtype.kind == "f":
+        x[:12] = [0, -0.0, np.nan, -np.nan, np.inf, -np.inf] * 2
+    for largest, count in (False, 600), (True, 600), (True, 20):
+        values, indices = pn.topk(pn.asarray(x), count, largest=largest)
+        with pn.use_engine("cpu"):
+            assert_array_equal(indices, pn.topk(pn.asarray(x), count, largest=largest).indices)
+        assert values.numpy().tobytes() == x[indices.numpy()].tobytes()
+
+
+@pytest.mark.parametrize(("first", "step"), [(-300, 1), (2**40 - 300, 1), (-(2**50), 2**42), (7, 0)])
+def test_keys_that_differ_in_only_some_bits(opencl, first, step):
+    x = first + step * np.random.default_rng(0).integers(0, 600, 2000)
+    assert_array_equal(pn.argsort(pn.asarray(x)), np.argsort(x, stable=True))

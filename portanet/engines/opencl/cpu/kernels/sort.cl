@@ -3,13 +3,13 @@
 // It collects a row's entries until it holds `capacity`, sorts them, and keeps the first `count`. From then on, only an
 // element that would come before the last of those is collected, so a top-k soon passes over nearly all. A full sort
 // has room for the whole row. Few entries are sorted by insertion, and more by a radix sort, from the least significant
-// byte up. Both are stable.
-#define BITS(position) ($load)
-#define KEY(bits) ((word)($key) ^ (word)flip)
+// digit up. Both are stable.
+#define KEY(bits) (($key) ^ (word)flip)
 typedef $word word;
 typedef ${word}2 entry;  // a key that is ordered as its element is, and the element's position
 enum {
     $constants
+    WIDEST_DIGIT = 9,  // bits: the runs that a pass writes to must all stay in the cache
 };
 $sizes
 const index_t begin = get_global_id(0) * share, end = min(begin + share, rows);
@@ -22,14 +22,14 @@ for (index_t row = begin; row < end; row++) {
         const bool takes_all = held == 0;
         const word threshold = takes_all ? 0 : entries[held - 1].x;
         while (position < length && held < capacity) {
-            if (!takes_all && position + RUN <= length) {  // a loop that compilers vectorise
-                word least = threshold;
-                for (int i = 0; i < RUN; i++) { const word bits = BITS((position + i)); least = min(least, KEY(bits)); }
-                if (least == threshold) { position += RUN; continue; }
+            if (!takes_all && position + RUN <= length) {
+                const $word$n bits = convert_$word$n($load_run);
+                if (!any(KEY(bits) < threshold)) { position += RUN; continue; }
             }
             for (const index_t stop = min(position + RUN, length); position < stop && held < capacity; position++) {
-                const word bits = BITS(position), key = KEY(bits);
-                if (takes_all || key < threshold) entries[held++] = (entry)(key, (word)position);
+                const word bits = $load, key = KEY(bits);
+                entries[held] = (entry)(key, (word)position);
+                held += takes_all | (key < threshold);  // a branch would often be mispredicted
             }
         }
 
@@ -39,21 +39,31 @@ for (index_t row = begin; row < end; row++) {
             for (; place > 0 && entries[place - 1].x > moved.x; place--) entries[place] = entries[place - 1];
             entries[place] = moved;
         }
-        word ones = 0, zeros = 0;  // the bits that are so in some key
-        for (index_t at = 0; held > FEW && at < held; at++) ones |= entries[at].x, zeros |= ~entries[at].x;
-        for (int shift = 0; shift < 8 * sizeof(word); shift += 8) {
-            if (((ones & zeros) >> shift & 255) == 0) continue;  // all the keys have the same byte there
-            word starts[256] = {0}, total = 0;
-            for (index_t at = 0; at < held; at++) starts[entries[at].x >> shift & 255]++;
-            for (int digit = 0; digit < 256; digit++) total += starts[digit], starts[digit] = total - starts[digit];
-            for (index_t at = 0; at < held; at++) spare[starts[entries[at].x >> shift & 255]++] = entries[at];
-            __global entry *sorted = spare;
-            spare = entries, entries = sorted;
+        if (held > FEW) {
+            // Only the bits in which the keys differ are sorted, in digits of equal width.
+            word least = entries[0].x, most = least, differing = 0;
+            for (index_t at = 0; at < held; at++) {
+                const word key = entries[at].x;
+                least = min(least, key), most = max(most, key), differing |= key ^ entries[0].x;
+            }
+            const int low = popcount(~differing & (differing - 1)), high = 8 * sizeof(word) - clz(most - least);
+            const int passes = max((high - low + WIDEST_DIGIT - 1) / WIDEST_DIGIT, 1), width = (high - low + passes - 1) / passes;
+            for (int shift = low; shift < high; shift += width) {
+                #define DIGIT(at) ((entries[at].x - least) >> shift & ((1 << width) - 1))
+                word starts[1 << WIDEST_DIGIT], total = 0;
+                for (int digit = 0; digit < 1 << width; digit++) starts[digit] = 0;
+                for (index_t at = 0; at < held; at++) starts[DIGIT(at)]++;
+                for (int digit = 0; digit < 1 << width; digit++) total += starts[digit], starts[digit] = total - starts[digit];
+                for (index_t at = 0; at < held; at++) spare[starts[DIGIT(at)]++] = entries[at];
+                __global entry *sorted = spare;
+                spare = entries, entries = sorted;
+            }
         }
         held = min(held, count);
     }
     for (index_t rank = 0; rank < count; rank++) {
         const entry found = entries[rank];
+        const word key = found.x ^ (word)flip;
         $put
     }
 }
