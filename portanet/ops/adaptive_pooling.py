@@ -7,6 +7,7 @@ from operator import mul
 from portanet.core.dispatch import Op
 from portanet.core.tensor import Tensor
 from portanet.engines.device import Device
+from portanet.layout import inverse
 from portanet.ops.arithmetic import add, minimum
 from portanet.ops.gathering import take_in_order
 from portanet.ops.joining import join
@@ -16,7 +17,9 @@ from portanet.ops.primitives import (
     arranged,
     cast,
     kept_shape,
+    order_of,
     part,
+    permute,
     positions,
     reshape,
     total,
@@ -59,10 +62,12 @@ def _window_sums(x: Tensor, *, sizes: tuple[int, ...]) -> Tensor:
     """Element i is in window t just if t is in window i of the sums from n back to l, so those are the transpose."""
     axes = list(enumerate(sizes, x.ndim - len(sizes)))
     is_shrinking = prod(sizes) <= prod(x.shape[-len(sizes) :])
+    order = order_of(x)  # which the result keeps
+    x = permute(x, axes=order)
     # The last axis is the slow one, so it takes its turn while the array is small.
     for axis, count in axes if is_shrinking else axes[::-1]:
-        x = _window_sums_along(x, axis, count)
-    return x
+        x = _window_sums_along(x, order.index(axis), count)
+    return permute(x, axes=inverse(order))
 
 
 def _window_sums_along(x: Tensor, axis: int, count: int) -> Tensor:

@@ -14,7 +14,7 @@ from portanet.ops.logic import where
 from portanet.ops.operands import as_shape, as_tensor, require
 from portanet.ops.operation import operation
 from portanet.ops.pointwise import FLOATS, NUMBERS
-from portanet.ops.primitives import along, broadcast, cast, order_of, permute, positions, reshape, total, zero
+from portanet.ops.primitives import along, broadcast, cast, permute, positions, reshape, total, zero
 
 _RANKS = {"nearest": (4, 5), "bilinear": (4,), "bicubic": (4,), "trilinear": (5,)}
 _SHARPNESS = -0.75  # the parameter a of Keys's cubic convolution, as PyTorch and OpenCV set it
@@ -71,8 +71,9 @@ def lerp_along(x: Tensor, first: Tensor, second: Tensor, weight: Tensor, *, axis
 
 
 @Op
-def _lerp_gradient(grad: Tensor, first: Tensor, second: Tensor, weight: Tensor, *, axis: int, length: int) -> Tensor:
-    order = order_of(grad)  # which the result keeps
+def _lerp_gradient(
+    grad: Tensor, first: Tensor, second: Tensor, weight: Tensor, *, axis: int, length: int, order: tuple[int, ...]
+) -> Tensor:
     grad, axis = permute(grad, axes=order), order.index(axis)
     sums = zero(grad, with_length(grad.shape, axis, length))
     for pixels, share in (first, 1 - weight), (second, weight):
@@ -83,7 +84,7 @@ def _lerp_gradient(grad: Tensor, first: Tensor, second: Tensor, weight: Tensor, 
 
 lerp_along.derivatives(
     x=lambda grad, first, second, weight, like, axis: _lerp_gradient(
-        grad, first, second, weight, axis=axis, length=like.layout.shape[axis]
+        grad, first, second, weight, axis=axis, length=like.layout.shape[axis], order=like.layout.order
     ),
     first=None,
     second=None,

@@ -19,7 +19,17 @@ from portanet.ops.gathering import take_checked
 from portanet.ops.logic import where
 from portanet.ops.operands import as_axis, as_integers, as_shape, as_tensor, from_host, unify
 from portanet.ops.operation import operation
-from portanet.ops.primitives import broadcast, cast, examples_first, insert, part, positions, ranges_of, reshape
+from portanet.ops.primitives import (
+    arranged,
+    broadcast,
+    cast,
+    examples_first,
+    insert,
+    part,
+    positions,
+    ranges_of,
+    reshape,
+)
 from portanet.ops.views import expand_dims
 
 
@@ -108,7 +118,9 @@ def _rotate(x: Tensor, *, axis: int, cut: int) -> Tensor:
     return join([part(x, axis, slice(cut, None)), part(x, axis, slice(cut))], axis)
 
 
-_rotate.derivatives(x=lambda grad, axis, cut: _rotate(grad, axis=axis, cut=grad.shape[axis] - cut))
+_rotate.derivatives(
+    x=lambda grad, like, axis, cut: _rotate(arranged(grad, like.layout.order), axis=axis, cut=grad.shape[axis] - cut)
+)
 
 
 @operation()

@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose
 
 import portanet as pn
 from portanet.nn import functional as F
+from portanet.ops.primitives import order_of
 from tests.helpers.parity import assert_function_parity, normal
 
 pytestmark = pytest.mark.usefixtures("cpu")
@@ -57,3 +58,17 @@ def test_resize_is_pytorchs_interpolation(torch, mode, old, new):
     assert_allclose(
         pn.resize(x, new, mode), torch.nn.functional.interpolate(torch.asarray(x), new, mode=mode), atol=1e-5
     )
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: F.interpolate(x, (11, 17), mode="bilinear"),
+        lambda x: pn.resize(x, (1, 1)),
+        lambda x: F.adaptive_avg_pool2d(x, 3),
+        lambda x: pn.roll(x, 2, axis=2),
+    ],
+)
+def test_the_gradient_of_a_channels_last_image_lies_as_it_does(function):
+    x = pn.randn((2, 5, 7, 3)).permute(0, 3, 1, 2)
+    assert order_of(pn.grad(lambda x: function(x).sum())(x)) == order_of(x)

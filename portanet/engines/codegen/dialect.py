@@ -158,7 +158,7 @@ class Dialect(ABC):
         hint = [f"#pragma unroll {unroll}"] if unroll > 1 else []
         return hint + block(f"for ({first} {condition}; {counter} += {step})", body)
 
-    def remainder(self, loop: list[str]) -> list[str]:
+    def tail_loop(self, loop: list[str]) -> list[str]:
         """`loop` as one that takes what is left over from whole vectors, and so has few turns."""
         return loop
 

@@ -40,7 +40,7 @@ def walk(
         row += dialect.loop(column, None, f"{column} + {lanes} <= {stop}", str(lanes), body(coordinates, lanes))
     if has_singles:
         singly = dialect.loop(column, None, f"{column} < {stop}", "1", body(coordinates, 1))
-        row += dialect.remainder(singly) if has_vectors else singly
+        row += dialect.tail_loop(singly) if has_vectors else singly
     if len(shape) == 1:
         return [dialect.declare_index(column, begin, varies=True), dialect.declare_index(stop, end), *row]
 

@@ -192,7 +192,7 @@ class OpenCLDialect(Dialect):
         each = ", ".join(f"{function}({self.lane(args[0], lane, dtype)})" for lane in range(self.lanes))
         return f"all(fabs({args[0]}) < 0x1p23f) ? {whole} : ({self.type(dtype)})({each})"
 
-    def remainder(self, loop: list[str]) -> list[str]:
+    def tail_loop(self, loop: list[str]) -> list[str]:
         """PoCL would vectorise it, which takes time to compile, and tests for overlap at the end of every row."""
         return ["#pragma clang loop vectorize(disable) unroll(disable)", *loop]
 

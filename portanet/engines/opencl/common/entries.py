@@ -45,11 +45,10 @@ def put_results(writer: KernelWriter, lines: Lines, row: list[str], known_key: s
     return statements
 
 
-def _bits(dtype: DType, key: str, loaded: str) -> str:
-    """The inverse of `key`. The two zeros share one key, as do all NaNs, so theirs are `loaded`."""
+def _bits(dtype: DType, known: str, loaded: str) -> str:
+    """The bits of the element whose key is `known`. The two zeros share a key, as do NaNs, so theirs are `loaded`."""
     sign = f"((word)1 << {8 * dtype.itemsize - 1})"
     if not dtype.is_float:
-        return f"{key} ^ {sign}" if dtype.kind == "int" else key
-    return (
-        f"{key} == {sign} || {key} == ~(word)0 ? {loaded} : {key} > {sign} ? {key} - {sign} : {sign} + ({sign} - {key})"
-    )
+        return f"{known} ^ {sign}" if dtype.kind == "int" else known
+    is_shared = f"{known} == {sign} || {known} == ~(word)0"
+    return f"{is_shared} ? {loaded} : {known} > {sign} ? {known} - {sign} : {sign} + ({sign} - {known})"

@@ -43,6 +43,21 @@ def test_short_rows_in_narrow_vectors(opencl, width):
     assert_array_equal(pn.asarray(tall.T.copy()).T @ pn.asarray(b), tall @ b)
 
 
+def test_an_eager_product_of_two_vectors_width(opencl):
+    a, b = whole_numbers((1003, 130), (130, 2 * pn.asarray(0).device.info.vector_lanes - 1))
+    assert_array_equal(pn.asarray(a) @ pn.asarray(b), a @ b)
+
+
+def test_many_operands_of_which_only_some_have_equal_strides(opencl):
+    (x,) = whole_numbers((90, 90))
+
+    def combine(x):
+        views = [each[at : at + 37, at : at + 37] for each in (x, x.T, x[::2], x[::-1]) for at in range(3)]
+        return views[0] + sum(number * each for number, each in enumerate(views))
+
+    assert_array_equal(pn.fuse(combine)(pn.asarray(x)), combine(x))
+
+
 @pytest.mark.parametrize("rows", [47, 49, 64, 101])
 def test_a_transposed_first_operand_in_ragged_groups(opencl, rows):
     a, b = whole_numbers((300, rows), (300, 200))
