@@ -4,6 +4,7 @@ import math
 
 from portanet.core.dispatch import Op
 from portanet.core.tensor import Tensor, TensorLike
+from portanet.core.transfer import literal
 from portanet.dtypes import float32, integer_type
 from portanet.errors import ArgumentError
 from portanet.ops.bits import bitcast_convert
@@ -18,7 +19,7 @@ _isnan = Op(lambda x: x != x)
 # A half-precision value overflows only as it is rounded.
 _isinf = Op(lambda x: abs(rounded(x)) == math.inf if x.dtype.is_float else x != x)
 _isfinite = Op(lambda x: abs(rounded(x)) < math.inf if x.dtype.is_float else x == x)
-_signbit = Op(lambda x: _copysign(zero(x) + 1, x) < 0)
+_signbit = Op(lambda x: _copysign(literal(1, x.dtype, x.device, x.shape), x) < 0)
 _sign = Op(lambda x: where(x != x, x, cast(x > 0, x.dtype) - cast(x < 0, x.dtype)))
 
 _copysign.derivatives(

@@ -4,12 +4,12 @@ import math
 
 from portanet.core.dispatch import Op
 from portanet.core.tensor import Tensor, TensorLike
+from portanet.core.transfer import literal
 from portanet.ops.arithmetic import maximum
 from portanet.ops.bits import shifted_right
 from portanet.ops.logic import where
 from portanet.ops.operation import operation
 from portanet.ops.pointwise import FLOATS, NUMBERS, elementwise, formula, scalar_op
-from portanet.ops.primitives import zero
 
 _sqrt = scalar_op("sqrt").derivatives(x=lambda grad, out: grad / (2 * out))
 _exp = scalar_op("exp").derivatives(x=lambda grad, out: grad * out)
@@ -38,7 +38,8 @@ _cube = formula(lambda x: x * x * x).derivatives(x=lambda grad, x: grad * (3 * _
 def _pow(base: Tensor, exponent: Tensor) -> Tensor:
     if base.dtype.is_float:
         return _float_pow(base, exponent)
-    power, squared, bits_left = zero(base) + 1, base, exponent  # exponentiation by squaring
+    power = literal(1, base.dtype, base.device, base.shape)
+    squared, bits_left = base, exponent  # exponentiation by squaring
     for _ in range(8 * base.dtype.itemsize - (base.dtype.kind == "int")):
         power = where(bits_left & 1 != 0, power * squared, power)
         squared, bits_left = squared * squared, shifted_right(bits_left, 1)

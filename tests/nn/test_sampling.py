@@ -67,6 +67,8 @@ def test_resize_is_pytorchs_interpolation(torch, mode, old, new):
         lambda x: pn.resize(x, (1, 1)),
         lambda x: F.adaptive_avg_pool2d(x, 3),
         lambda x: pn.roll(x, 2, axis=2),
+        lambda x: F.leaky_relu(x),
+        lambda x: x * pn.signbit(x),
     ],
 )
 def test_the_gradient_of_a_channels_last_image_lies_as_it_does(function):

@@ -17,7 +17,7 @@ from portanet.ops.operands import as_axis, as_real, as_tensor
 from portanet.ops.operation import operation
 from portanet.ops.pointwise import NUMBERS, elementwise
 from portanet.ops.powers import erf, exp, expm1, log, logaddexp
-from portanet.ops.primitives import cast, part, spread, total, zero
+from portanet.ops.primitives import cast, part, spread, total
 from portanet.ops.reductions import largest
 
 __all__ = [
@@ -131,7 +131,7 @@ _gelus = {
     "tanh": _Activation("gelu", lambda x: _gated(x, _tanh_gate(x)), _tanh_gelu_derivative),
 }
 _leaky_relu = _Activation(
-    "leaky_relu", lambda x, leak: where(x > 0, x, x * leak), lambda x, leak: where(x > 0, 1, zero(x) + leak)
+    "leaky_relu", lambda x, leak: where(x > 0, x, x * leak), lambda x, leak: where(x > 0, 1, leak)
 )
 _elu = _Activation(
     "elu",
