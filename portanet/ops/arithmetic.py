@@ -15,12 +15,8 @@ _multiply = scalar_op("multiply").derivatives(x=lambda grad, y: grad * y, y=lamb
 _divide = scalar_op("divide").derivatives(x=lambda grad, y: grad / y, y=lambda grad, y, out: -(grad / y) * out)
 _reciprocal = Op(lambda x: 1 / x).derivatives(x=lambda grad, out: -grad * out * out)
 _negative = scalar_op("negative").derivatives(x=lambda grad: -grad)
+_abs_gradient = Op(lambda grad, x: where(x == 0, 0, where(x < 0, -grad, grad)), "abs")
 _abs = scalar_op("abs").derivatives(x=lambda grad, x: _abs_gradient(grad, x))
-
-
-@Op
-def _abs_gradient(grad: Tensor, x: Tensor) -> Tensor:
-    return where(x == 0, 0, where(x < 0, -grad, grad))
 
 
 @Op

@@ -73,3 +73,8 @@ def test_half_precision_sums_do_not_overflow(run):
     assert mean.item() == 1
     assert_array_equal(gradient, np.float16(1e-5))
     assert gradient.numpy().sum(dtype=np.float64) == pytest.approx(1, abs=100_000 * 2.0**-25)  # half a step each
+
+
+def test_a_slope_keeps_its_digits_in_double_precision():
+    x = pn.asarray([-1.0, 2.0], dtype=pn.float64, device="cpu")
+    assert pn.grad(lambda x: F.leaky_relu(x).sum())(x).tolist() == [0.01, 1]

@@ -6,6 +6,7 @@ from typing import Literal, TypeAlias
 
 from portanet.core.dispatch import Op
 from portanet.core.tensor import Tensor
+from portanet.core.transfer import literal
 from portanet.dtypes import DType, float32
 from portanet.errors import ArgumentError, DTypeError, ShapeError
 from portanet.ops import trigonometry
@@ -131,7 +132,9 @@ _gelus = {
     "tanh": _Activation("gelu", lambda x: _gated(x, _tanh_gate(x)), _tanh_gelu_derivative),
 }
 _leaky_relu = _Activation(
-    "leaky_relu", lambda x, leak: where(x > 0, x, x * leak), lambda x, leak: where(x > 0, 1, leak)
+    "leaky_relu",
+    lambda x, leak: where(x > 0, x, x * leak),
+    lambda x, leak: where(x > 0, 1, literal(leak, x.dtype, x.device)),
 )
 _elu = _Activation(
     "elu",
