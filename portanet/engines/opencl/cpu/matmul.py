@@ -167,8 +167,7 @@ class Blocking:
         if not product.writer.specialize:
             is_narrow = columns == 1 or (self._may_be_narrow and 2 * columns <= widest)
             return (_SUMS_IN_FLIGHT, columns) if is_narrow else (most_rows, widest)
-        # Each row of a tile costs a load, so of tiles with equal padding the widest is best.
-        vectors = min(range(1, widest + 1), key=lambda vectors: round_up(columns, vectors) * (1 + 0.25 / vectors**2))
+        vectors = tile_width(columns, widest)
         tallest = max(most_rows, min(most_rows * widest // vectors, _SUMS_IN_FLIGHT))
         heights = [-(-product.rows // -(-product.rows // most)) for most in (tallest, tallest - 1)]
         return min(heights, key=lambda height: round_up(product.rows, height) * (1 + 1 / height)), vectors
@@ -240,6 +239,11 @@ class Blocking:
     def _count(self, block: _Block) -> int:
         product = self.product
         return prod(product.batch) * -(-product.rows // block.rows) * -(-product.columns // block.columns)
+
+
+def tile_width(vectors: int, widest: int) -> int:
+    """The one that pads this many vectors of columns least. Each row of a tile costs a load, so wider is better."""
+    return min(range(1, widest + 1), key=lambda width: round_up(vectors, width) * (1 + 0.25 / width**2))
 
 
 def epilogue_of_a_row(product: Results, lanes: int) -> list[str]:

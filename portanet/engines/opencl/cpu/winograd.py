@@ -10,7 +10,7 @@ from portanet.engines.codegen import WORKSPACE, Point, fill, split_k
 from portanet.engines.opencl.common.matmul import Results
 from portanet.engines.opencl.common.sizes import declare
 from portanet.engines.opencl.common.source import KernelSource, constants, template
-from portanet.engines.opencl.cpu.matmul import CpuTiles, epilogue_of_a_row
+from portanet.engines.opencl.cpu.matmul import CpuTiles, epilogue_of_a_row, tile_width
 from portanet.engines.optional_specs import WinogradSpec
 from portanet.engines.scalar import ScalarProgram
 from portanet.layout import round_up
@@ -62,10 +62,14 @@ def kernels(cpu: CpuSchedule, spec: WinogradSpec) -> tuple[list[KernelSource], i
         )
         sizes |= {"channels": channels, "features": features, "rows": rows, "depth": depth, "span": blocks.span}
         sizes |= {"block_rows": blocks.rows, "block_depth": blocks.depth, "parts": parts, "blocks": count}
+        finish_row = epilogue_of_a_row(results, lanes)
+        arrays = results.epilogue_addresses("column")
+        runs_of_a_row, runs_of_a_depth = (9 * len(arrays), 8 + 4) if spec.is_gradient else (4 * len(arrays) + 8, 9)
         text = fill(
             template("cpu/winograd"),
             load_a=writer.load(spec.a, Point([*at, "image", "y", "x", "channel"], lanes)),
             load_b=writer.load(spec.b, Point([*at, *in_b], lanes)),
+            a_address=writer.address(spec.a, Point([*at, "image", "y", "x", "channel"])),
             b_address=writer.address(spec.b, Point([*at, *in_b])),
             n=lanes,
             vector=writer.dialect(lanes).type(float32),
@@ -79,12 +83,14 @@ def kernels(cpu: CpuSchedule, spec: WinogradSpec) -> tuple[list[KernelSource], i
                 A_PLANE=a_plane,
                 B_PLANE=b_plane,
                 SUM_PLANE=sum_plane,
+                RUN_LENGTH=max(blocks.columns, min(channels, most_channels) if spec.specialize else most_channels),
+                MOST_RUNS=_MOST_ROWS * runs_of_a_row + _MOST_DEPTH * runs_of_a_depth,
             ),
             sizes=declare(writer, **sizes, items=items, scratch_start=scratch_start),
             workspace=writer.pointer(WORKSPACE, float32),
             unravel_batch=results.unravel_batch,
-            epilogue=epilogue_of_a_row(results, lanes),
-            prefetch_epilogue=[f"PREFETCH({address});" for address in results.epilogue_addresses("column")],
+            epilogue=finish_row,
+            prefetch_epilogue=[f"PREFETCH_LATER({address});" for address in arrays],
         )
         return cpu.finish(spec, writer, text.splitlines(), (items, 1))
 
@@ -95,9 +101,9 @@ def kernels(cpu: CpuSchedule, spec: WinogradSpec) -> tuple[list[KernelSource], i
 def _choose_blocks(cpu: CpuSchedule, spec: WinogradSpec, rows: int, depth: int) -> _Blocks:
     (*batch, _, features), lanes, cores = spec.epilogue.shape, cpu.lanes, cpu.compute_units
     tallest, widest, *_ = CpuTiles.choices(cpu.vector_bytes)[0]
-    vectors = min(widest, -(-features // lanes))
+    vectors = tile_width(-(-features // lanes), widest)
     tallest = min(tallest * widest // vectors, 8)
-    columns = min(round_up(features, vectors * lanes), round_up(_COLUMNS, vectors * lanes))
+    columns = min(round_up(features, vectors * lanes), _COLUMNS - _COLUMNS % (vectors * lanes))
     others = prod(batch) * -(-features // columns)
 
     def even_part(total: int, count: int, unit: int) -> int:

@@ -7,19 +7,23 @@
 //     gradient     channels   patches    patch × channel    patch × feature (2×2)     a filter's 3×3 taps
 //
 // A work-item is a whole thread, and takes blocks of rows and features in turn. The planes hold one slab of a block's
-// depth. They lie in the work-item's part of the workspace, so they stay in its L2 cache.
+// depth. They lie in the work-item's part of the workspace, so they stay in its L2 cache. The transforms do too little
+// arithmetic to hide a wait for memory, so what they need is prefetched while the planes before are multiplied.
 //
 // Source: Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks", arXiv:1509.09308
 #define UNROLL _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
 #define PIXELS(image, y, x, channel) ($load_a)
+#define PIXEL_ADDRESS(image, y, x, channel) ($a_address)
 #define B_RUN(image, y, x, channel, feature) ($load_b)
 #define B_ADDRESS(image, y, x, channel, feature) ($b_address)
 typedef $vector vector;
 enum {
     $constants
     TILE_COLUMNS = TILE_VECTORS * LANES,
-    CACHE_LINE = 16,
-    LINES = (COLUMNS + CACHE_LINE - 1) / CACHE_LINE,
+    CHUNKS = 4,  // how often a tile stops to prefetch
+    CACHE_LINE = 64,
+    RUN_BYTES = RUN_LENGTH * sizeof(float),  // a block's channels or features, at one pixel or tap
     B_SIDE = IS_GRADIENT ? 2 : 3,
     RESULT_SIDE = 5 - B_SIDE,
 };
@@ -40,6 +44,14 @@ enum {
     const uint patch_row = (uint)(patch) / (uint)patches_across;                                     \
     const index_t image = patch_row / (uint)patches_down, y = 2 * (patch_row % (uint)patches_down);  \
     const index_t x = 2 * ((uint)(patch) % (uint)patches_across)
+// The epilogue's row for result number `at` of row `r` of the block.
+#define RESULT_ROW(r, at) \
+    (IS_GRADIENT ? at * channels + top + r : (image * result_height + y + at / 2) * result_width + x + at % 2)
+
+#define LEFT_OF(block) ((block) % column_blocks * COLUMNS)
+#define TOP_OF(block) ((block) / column_blocks % row_blocks * block_rows)
+#define PART_OF(block) ((block) / (column_blocks * row_blocks) % parts)
+#define PREFETCH_LATER(address) runs[run_count++] = (__global const char *)(address)
 
 $sizes
 const index_t patches_down = (result_height + 1) / 2, patches_across = (result_width + 1) / 2;
@@ -47,9 +59,11 @@ const index_t row_blocks = (rows + block_rows - 1) / block_rows, column_blocks =
 __global float *a_planes = $workspace + scratch_start + get_global_id(0) * 16 * (A_PLANE + B_PLANE + SUM_PLANE) + LANES;
 __global float *b_planes = a_planes + 16 * A_PLANE - LANES, *sums = b_planes + 16 * B_PLANE;
 
-for (index_t block = blocks * get_global_id(0) / items; block < blocks * (get_global_id(0) + 1) / items; block++) {
-    const index_t left = block % column_blocks * COLUMNS, top = block / column_blocks % row_blocks * block_rows;
-    const index_t part = block / (column_blocks * row_blocks) % parts;
+const index_t first_block = blocks * get_global_id(0) / items;
+const bool blocks_share_filters = !IS_GRADIENT && depth <= block_depth && column_blocks == 1;
+
+for (index_t block = first_block; block < blocks * (get_global_id(0) + 1) / items; block++) {
+    const index_t left = LEFT_OF(block), top = TOP_OF(block), part = PART_OF(block);
     const index_t batch = block / (column_blocks * row_blocks * parts);
     $unravel_batch
     const index_t start = part * span, stop = min(start + span, depth);
@@ -76,7 +90,8 @@ for (index_t block = blocks * get_global_id(0) / items; block < blocks * (get_gl
                 EACH_OF(4) vstore$n(square[i][j], 0, place + (4 * i + j) * A_PLANE);
             }
         }
-        for (int k = 0; k < slab; k++) {
+        const bool has_b_planes = blocks_share_filters && top > 0 && block > first_block;
+        for (int k = 0; k < (has_b_planes ? 0 : slab); k++) {
             LOCATE(front + k);
             for (int c = 0; c < padded_width; c += LANES) {
                 const index_t feature = min(left + c, features - LANES);
@@ -92,10 +107,34 @@ for (index_t block = blocks * get_global_id(0) / items; block < blocks * (get_gl
             }
         }
 
-        // Filters may come from main memory. So each tile prefetches one column of cache lines of the next slab's.
-        const index_t next_front = front + slab < stop ? front + slab : 0;
-        const index_t next_left = next_front ? left : left + width < features ? left + width : 0;
-        uint strip = 0;
+        // List the runs to prefetch: the results, if this slab finishes them, and the next slab's operands.
+        __global const char *runs[MOST_RUNS];
+        int run_count = 0, prefetched = 0;
+        const bool is_last = front + slab == stop;
+        for (int r = 0; r < (is_last ? height : 0); r++) {
+            LOCATE(top + r);
+            UNROLL for (int at = 0; at < RESULT_SIDE * RESULT_SIDE; at++) {
+                const index_t row = RESULT_ROW(r, at), column = left;
+                $prefetch_epilogue
+            }
+        }
+        const index_t next_left = LEFT_OF(block + is_last), next_top = TOP_OF(block + is_last);
+        const index_t next_front = is_last ? PART_OF(block + 1) * span : front + slab;
+        const int patches = IS_GRADIENT ? block_depth : block_rows;
+        for (int p = 0; p < patches; p++) {  // patches overlap, so their middles and the outermost rows cover them
+            LOCATE((IS_GRADIENT ? next_front : next_top) + p);
+            const index_t channel = IS_GRADIENT ? next_top : next_front;
+            for (int i = p < patches_across ? 0 : 1; i < (p + patches_across < patches ? 3 : 4); i++)
+                UNROLL for (int j = 1; j < 3; j++)
+                    PREFETCH_LATER(PIXEL_ADDRESS(image, (y + i - top_padding), (x + j - left_padding), channel));
+            if (IS_GRADIENT) EACH_OF(2) PREFETCH_LATER(B_ADDRESS(image, (y + i), (x + j), 0, next_left));
+        }
+        if (!IS_GRADIENT && !blocks_share_filters) {  // in the order that they lie, which main memory serves faster
+            EACH_OF(3) for (int k = 0; k < block_depth; k++)
+                PREFETCH_LATER(B_ADDRESS(0, i, j, (next_front + k), next_left));
+        }
+        const int chunks = 16 * (padded_width / TILE_COLUMNS) * ((height + TILE_ROWS - 1) / TILE_ROWS) * CHUNKS;
+        const int runs_per_chunk = (run_count + chunks - 1) / chunks;
 
         // The microkernel is that of matmul.cl: a tile of sums in registers, and a rank-1 update for each k.
         for (int plane = 0; plane < 16; plane++) {
@@ -107,14 +146,18 @@ for (index_t block = blocks * get_global_id(0) / items; block < blocks * (get_gl
                     UNROLL for (int i = 0; i < TILE_ROWS; i++)
                         a_starts[i] = a_panel + min(r + i, height - 1) * (IS_GRADIENT ? 1 : A_PITCH);
                     vector tile[TILE_ROWS][TILE_VECTORS] = {0};
-                    const index_t tap = min(strip / LINES, 8u), feature = next_left + strip++ % LINES * CACHE_LINE;
-                    _Pragma("unroll 1") for (long k = 0; k < slab; k++) {
-                        if (!IS_GRADIENT) PREFETCH(B_ADDRESS(0, tap / 3, tap % 3, (next_front + k), feature));
-                        vector b[TILE_VECTORS];
-                        UNROLL for (int j = 0; j < TILE_VECTORS; j++) b[j] = vload$n(j, b_panel + k * COLUMNS);
-                        UNROLL for (int i = 0; i < TILE_ROWS; i++) {
-                            const vector a = a_starts[i][k * (IS_GRADIENT ? A_PITCH : 1)];
-                            UNROLL for (int j = 0; j < TILE_VECTORS; j++) tile[i][j] = fma(a, b[j], tile[i][j]);
+                    long k = 0;
+                    ROLLED for (uint chunk = 1; chunk <= CHUNKS; chunk++) {
+                        ROLLED for (int i = 0; i < runs_per_chunk && prefetched < run_count; i++, prefetched++)
+                            UNROLL for (int at = 0; at < RUN_BYTES; at += CACHE_LINE)
+                                NEAR_PREFETCH(runs[prefetched] + at);
+                        ROLLED for (; k < chunk * slab / CHUNKS; k++) {
+                            vector b[TILE_VECTORS];
+                            UNROLL for (int j = 0; j < TILE_VECTORS; j++) b[j] = vload$n(j, b_panel + k * COLUMNS);
+                            UNROLL for (int i = 0; i < TILE_ROWS; i++) {
+                                const vector a = a_starts[i][k * (IS_GRADIENT ? A_PITCH : 1)];
+                                UNROLL for (int j = 0; j < TILE_VECTORS; j++) tile[i][j] = fma(a, b[j], tile[i][j]);
+                            }
                         }
                     }
                     UNROLL for (int i = 0; i < TILE_ROWS; i++) UNROLL for (int j = 0; j < TILE_VECTORS; j++) {
@@ -138,15 +181,9 @@ for (index_t block = blocks * get_global_id(0) / items; block < blocks * (get_gl
         }
         LOCATE(top + r);
         for (int at = 0; at < RESULT_SIDE * RESULT_SIDE; at++) {
-            const index_t down = y + at / 2, across = x + at % 2;
-            if (!IS_GRADIENT && (down == result_height || across == result_width)) continue;
-            const index_t window = (image * result_height + down) * result_width + across;
-            const index_t row = IS_GRADIENT ? at * channels + top + r : window;
+            if (!IS_GRADIENT && (y + at / 2 == result_height || x + at % 2 == result_width)) continue;
+            const index_t row = RESULT_ROW(r, at);
             const float *finished = results[at] + LANES;
-            for (index_t column = left; IS_GRADIENT && column < left + width; column += CACHE_LINE) {
-                const index_t row = at * channels + top + r + 2;  // a later turn's, as the prefetches name it
-                $prefetch_epilogue
-            }
             $epilogue
         }
     }
