@@ -54,7 +54,7 @@ class RowLoops:
     writer: KernelWriter
     lanes: int
     distance: int = 0
-    """How many elements ahead to prefetch."""
+    """How many terms ahead to prefetch."""
     interleaved: int = 1
     """How many rows to sweep at once (unroll-and-jam), if lanes share a row. It must not use per-row values."""
     unrolled: int = 1
@@ -95,6 +95,8 @@ class RowLoops:
 
     def _prefetch(self, work: Pass, number: int, point: Point) -> list[str]:
         """Each sweep prefetches its share of what the first will read next, so that memory is never idle."""
+        if not lanes_share_a_row(self.rows, self.lanes):
+            return self._prefetch_later_terms(work.sweeps[number], point)
         if self.interleaved > 1:
             streamed = [each for each in work.sweeps[0].reads if any(each.strides[: len(self.rows.kept)])]
             return [f"NEAR_{line}" for line in prefetches(self.writer, streamed, point, _NEAR_DISTANCE)]
@@ -104,6 +106,15 @@ class RowLoops:
         length = self.writer.size("last_length", self.rows.reduced[-1])
         term = f"(index_t)((ulong)({number} * {length} + {term}) / {len(work.sweeps)})"
         return prefetches(self.writer, work.sweeps[0].reads, replace(point, coordinates=[*outer, term]), self.distance)
+
+    def _prefetch_later_terms(self, sweep: Sweep, point: Point) -> list[str]:
+        """With a lane for each row, the loops jump back and forth in a way that hardware prefetching does not follow."""
+        if not self.distance or point.lanes == 1:
+            return []
+        *outer, term = point.coordinates
+        later = replace(point, coordinates=[*outer, f"({term} + {self.writer.size('distance', self.distance)})"])
+        in_runs = [each for each in sweep.reads if each.strides[point.axis] == 1]
+        return [f"NEAR_PREFETCH({self.writer.address(each, later)});" for each in in_runs]
 
     def _sweep(self, sweep: Sweep, earlier: list[Total], prefetch: Callable[[Point], list[str]]) -> list[str]:
         writer, dtype = self.writer, self.rows.dtype

@@ -45,6 +45,7 @@ _CACHE_PER_CORE = 32  # a core's private cache holds about `most_cached` / this
 _PREFETCH_DISTANCE = 1024
 _ELEMENTS_WORTH_A_PASS = 65536
 _ELEMENTS_IN_L2 = 1 << 17
+_LONGEST_CACHED_COLUMN = 8192
 
 
 @dataclass(frozen=True)
@@ -142,10 +143,14 @@ class CpuSchedule(OpenCLSchedule):
     def part_length(self, rows: Rows) -> int:
         """A row is split into parts only if rows are too few for the cores, or so long that a sum would lose digits."""
         chunk = chunk_length(rows, self.lanes)
-        fewest_rows = 2 if lanes_share_a_row(rows, self.lanes) else 4 * self.lanes
+        if lanes_share_a_row(rows, self.lanes):
+            fewest_rows = 2
+        else:  # cores that share out the rows read short runs of memory, which is slow unless those stay in a cache
+            fewest_rows = 4 * self.lanes if rows.length <= _LONGEST_CACHED_COLUMN else MOST_ROWS_IN_A_BLOCK
         parts = self.work_items if rows.count < fewest_rows * self.compute_units else 1
         span = max(-(-rows.length // parts), _ELEMENTS_WORTH_A_PASS // rows.count, chunk)
-        return round_up(min(span, chunk * max(LONGEST_RUNNING_SUM, isqrt(rows.length // chunk))), chunk)
+        parts = -(-rows.length // min(span, chunk * max(LONGEST_RUNNING_SUM, isqrt(rows.length // chunk))))
+        return round_up(span if parts == 1 else -(-rows.length // parts), chunk)
 
     def row_pass(self, rows: Rows, work: Pass, span: int) -> KernelSource:
         cost = sum(min(prod(sweep.shape), span) for sweep in work.sweeps)
@@ -153,7 +158,8 @@ class CpuSchedule(OpenCLSchedule):
         share = max(_ELEMENTS_WORTH_A_THREAD // cost, -(-rows.count // shares))
         writer, lanes, distance, interleaved, unrolled = self.writer(rows.spec), self.lanes, 0, 1, 1
         sizes_vary = rows.spec.sizes_vary  # then the loops are those for large sizes, which take most of the time
-        is_large = sizes_vary or rows.count * rows.length > self.most_cached // _CACHE_PER_CORE
+        size = rows.count * rows.length
+        is_large = sizes_vary or size > self.most_cached // _CACHE_PER_CORE
         if lanes_share_a_row(rows, self.lanes):
             block_rows = ELEMENTS_IN_L1 // min(span, rows.length)
             is_worth_keeping = rows.reduced[-1] == rows.length and (sizes_vary or rows.length >= _SHORTEST_KEPT_ROW)
@@ -174,10 +180,12 @@ class CpuSchedule(OpenCLSchedule):
             widest = -(-rows.count * work.parts // self.compute_units)
             share = round_up(max(share, min(widest, MOST_ROWS_IN_A_BLOCK)), self.lanes)
             rows_in_l2 = round_up(max(_ELEMENTS_IN_L2 // cost, 4 * self.lanes), self.lanes)
-            block_rows = rows_in_l2 if rows.sweep_count > 1 else share
+            block_rows = rows_in_l2 if rows.sweep_count > 1 and work.parts == 1 else share
             if is_large and len(work.sweeps) == 1 and (sizes_vary or terms_are_streams(rows)):
                 unrolled = STREAMS
-            narrower = self._lanes_across(rows.spec, rows.kept[-1], rows.count * rows.length)
+            elif is_large and (sizes_vary or not terms_are_streams(rows) or size > self.most_cached // 8):
+                distance = max(4 * _PREFETCH_DISTANCE // min(rows.count, block_rows), chunk_length(rows, lanes))
+            narrower = self._lanes_across(rows.spec, rows.kept[-1], size)
             lanes = lanes if lanes_share_a_row(rows, narrower) else narrower
         block_rows = min(max(block_rows, 1), MOST_ROWS_IN_A_BLOCK)
         loops = RowLoops(rows, writer, lanes, distance, interleaved, unrolled)
