@@ -35,7 +35,7 @@ from portanet.layout import Shape, contiguous
 
 Values: TypeAlias = Mapping[int, str]  # source text for registers, by their numbers in the whole program
 
-_COSTLY = frozenset({"exp", "expm1", "log", "log1p", "pow", "erf", "tanh", "sin", "cos"})
+COSTLY = frozenset({"exp", "expm1", "log", "log1p", "pow", "erf", "tanh", "sin", "cos"})
 
 
 class Total(NamedTuple):
@@ -204,7 +204,7 @@ class Rows:
 
     def remembering(self, room: int) -> Pass:
         """The single pass over whole rows. It caches costly values, such as `exp`, between sweeps if `room` allows."""
-        (whole,), sweeps = self.passes(1)[0], self._cut(_COSTLY)
+        (whole,), sweeps = self.passes(1)[0], self._cut(COSTLY)
         return replace(whole, sweeps=sweeps) if sum(len(sweep.keeps) for sweep in sweeps) <= room else whole
 
     def _cut(self, worth_keeping: Collection[str] = ()) -> list[Sweep]:

@@ -5,14 +5,14 @@ from math import isqrt, prod
 
 from portanet import settings
 from portanet.engines.axis_specs import PoolSpec, ScanSpec, SortSpec
-from portanet.engines.codegen import Body, KernelWriter, Pass, Point, Rows, walk
+from portanet.engines.codegen import Body, KernelWriter, Pass, Point, Rows, can_vectorize, walk
 from portanet.engines.opencl.common import pooling
 from portanet.engines.opencl.common.attention import AnyAttentionSpec, with_lengths
 from portanet.engines.opencl.common.dialect import OpenCLDialect
 from portanet.engines.opencl.common.matmul import Product
 from portanet.engines.opencl.common.schedule import OpenCLSchedule
 from portanet.engines.opencl.common.source import KernelSource, finish_kernel, template
-from portanet.engines.opencl.cpu import decoding, lu, matvec, scan, sort, winograd
+from portanet.engines.opencl.cpu import decoding, lu, maps, matvec, scan, sort, winograd
 from portanet.engines.opencl.cpu.attention import attention_kernels
 from portanet.engines.opencl.cpu.matmul import Blocking, CpuTiles
 from portanet.engines.opencl.cpu.rows import (
@@ -29,7 +29,7 @@ from portanet.engines.opencl.cpu.rows import (
     terms_are_streams,
 )
 from portanet.engines.optional_specs import AttentionSpec, LuSpec, QuantizedMatmulSpec, RowSpec, WinogradSpec
-from portanet.engines.scalar import Apply, Load
+from portanet.engines.scalar import Apply, Load, ScalarProgram
 from portanet.engines.specs import KernelSpec, MapSpec
 from portanet.engines.tuning import Case
 from portanet.layout import Shape, round_up
@@ -76,6 +76,8 @@ class CpuSchedule(OpenCLSchedule):
                 writer = self.writer(spec)
                 body, items = matvec.body(spec, writer, self.vector_bytes, self.work_items)
                 return [self.finish(spec, writer, body, (items, 1))], 0
+            case MapSpec(program) if source := self._map_in_another_order(spec, program):
+                return [source], 0
             case WinogradSpec():
                 return winograd.kernels(self, spec)
             case SortSpec():
@@ -105,14 +107,22 @@ class CpuSchedule(OpenCLSchedule):
         return KernelWriter(dialect, specialize=spec.specialize, hoist=True, shares_strides=has_many_loads)
 
     def for_each(self, spec: KernelSpec, shape: Shape, body: Body, *, vectorize: bool, cost: int = 1) -> KernelSource:
-        writer, lanes, size = self.writer(spec), self._lanes_for(spec, shape) if vectorize else 1, prod(shape)
+        writer, lanes = self.writer(spec), self._lanes_for(spec, shape) if vectorize else 1
         steps = spec.program.instructions if isinstance(spec, MapSpec) and self._is_huge(spec, shape) else ()
         reads = [step.operand for step in steps if isinstance(step, Load)]
 
-        def visit(coordinates: list[str], width: int) -> list[str]:
-            point = Point(coordinates, width)
+        def visit(writer: KernelWriter, point: Point) -> list[str]:
             return prefetches(writer, reads, point, _PREFETCH_DISTANCE) + body(writer, point)
 
+        return self._walk(spec, writer, shape, visit, lanes, cost)
+
+    def _walk(
+        self, spec: KernelSpec, writer: KernelWriter, shape: Shape, body: Body, lanes: int, cost: int
+    ) -> KernelSource:
+        def visit(coordinates: list[str], width: int) -> list[str]:
+            return body(writer, Point(coordinates, width))
+
+        size = prod(shape)
         share = round_up(self.share_of(size, cost), lanes)
         length = writer.size("share", share)
         lines = [
@@ -121,6 +131,20 @@ class CpuSchedule(OpenCLSchedule):
             *walk(writer, shape, ("begin", "end"), "i", lanes, visit),
         ]
         return self.finish(spec, writer, lines, (-(-size // share), 1))
+
+    def _map_in_another_order(self, spec: MapSpec, program: ScalarProgram) -> KernelSource | None:
+        """If one is faster, and the work is worth a kernel that serves fewer shapes."""
+        (*outer, width), size = program.shape, prod(program.shape)
+        if not outer or spec.sizes_vary or size < _ELEMENTS_WORTH_A_PASS or not can_vectorize(program):
+            return None
+        axis, operands = maps.transposed_loads(program, self.lanes)
+        if operands:
+            shape, body = maps.by_squares(program, axis, operands, self.lanes)
+            return self._walk(spec, self.writer(spec), shape, body, self.lanes, self.lanes)
+        if width < _SHORTEST_STREAMED_ROW and maps.has_costly_tails(program, self.lanes):
+            lanes = self._lanes_across(spec, width, size) if width >= _NARROWEST_VECTOR else 1
+            return self._walk(spec, self.writer(spec), *maps.by_whole_rows(program, lanes), 1, width)
+        return None
 
     def share_of(self, count: int, cost: int) -> int:
         """How many of `count` jobs, each on about `cost` elements, a work-item takes."""

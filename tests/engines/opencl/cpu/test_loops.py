@@ -43,6 +43,41 @@ def test_short_rows_in_narrow_vectors(opencl, width):
     assert_array_equal(pn.asarray(tall.T.copy()).T @ pn.asarray(b), tall @ b)
 
 
+@pytest.mark.parametrize("width", [2, 3, 4, 7, 13, 31, 47])
+def test_ragged_rows_written_in_place(opencl, width):
+    """A row's last vector overlaps the one before, and must not take that one's results for its operands."""
+    x, row = whole_numbers((70_001 // width, width), (width,))
+
+    def update(x, row):
+        x += row * pn.arange(width, dtype=pn.float32)
+        return x > row, x.astype(pn.float16)
+
+    for run in update, pn.jit(update):
+        given, expected = pn.asarray(x), x + row * np.arange(width)
+        assert_array_equal(run(given, pn.asarray(row)), [expected > row, expected])
+        assert_array_equal(given, expected)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, np.int8, np.int64])
+def test_transposed_operands_in_ragged_squares(opencl, dtype):
+    x, y, z = (each.astype(dtype) for each in whole_numbers((37, 45, 53), (53, 45, 37), (37, 53, 45)))
+
+    def update(x, y, z, flags):
+        x += pn.where(flags.permute(2, 1, 0), y.permute(2, 1, 0), 2 * z.permute(0, 2, 1))
+
+    for run in update, pn.jit(update):
+        given = pn.asarray(x)
+        run(given, pn.asarray(y), pn.asarray(z), pn.asarray(y > 0))
+        assert_array_equal(given, x + np.where(y.T > 0, y.T, 2 * z.mT))
+
+
+@pytest.mark.parametrize("shape", [(9001, 200), (20_011, 70), (4001, 300)], ids=str)
+def test_long_columns(opencl, shape):
+    (x,) = whole_numbers(shape)
+    assert_array_equal(pn.asarray(x).sum(axis=0), x.sum(axis=0))
+    assert_array_equal(pn.jit(lambda x: x - x.sum(axis=0))(pn.asarray(x)), x - x.sum(axis=0))
+
+
 def test_an_eager_product_of_two_vectors_width(opencl):
     a, b = whole_numbers((1003, 130), (130, 2 * pn.asarray(0).device.info.vector_lanes - 1))
     assert_array_equal(pn.asarray(a) @ pn.asarray(b), a @ b)

@@ -1,0 +1,85 @@
+"""Loops for the maps that a plain walk along the last axis does badly. Each is a shape, and a body for its points."""
+
+from dataclasses import replace
+
+from portanet.engines.codegen import Body, KernelWriter, Point, block
+from portanet.engines.codegen.rows import COSTLY
+from portanet.engines.opencl.common.source import template
+from portanet.engines.scalar import Apply, Load, Operand, ScalarProgram, Store
+from portanet.layout import Shape, with_length
+
+_MOST_SQUARES = 4  # more would not stay in the L1 cache with their lines
+_LONGEST_LIGHT_PROGRAM = 16
+_HEAVY_SINGLE = 8  # vectors that take as long as a single element of a heavy program
+
+
+def transposed_loads(program: ScalarProgram, lanes: int) -> tuple[int, list[Operand]]:
+    """An axis other than the last along which some loads are contiguous, and those loads. There may be none."""
+    *outer, width = program.shape
+    loads = [step.operand for step in program.instructions if isinstance(step, Load)]
+    strided = [each for each in dict.fromkeys(loads) if abs(each.strides[-1]) >= lanes]
+    by_axis = [[each for each in strided if each.strides[axis] == 1] for axis in range(len(outer))]
+    suited = [(axis, each) for axis, each in enumerate(by_axis) if min(outer[axis], width) >= lanes]
+    axis, operands = max(suited, key=lambda pair: len(pair[1]), default=(0, []))
+    return axis, operands[:_MOST_SQUARES]
+
+
+def by_squares(program: ScalarProgram, axis: int, operands: list[Operand], lanes: int) -> tuple[Shape, Body]:
+    """Each point is a band of `lanes` rows along `axis`, in which `operands` are read in squares and transposed."""
+    length = program.shape[axis]
+
+    def body(writer: KernelWriter, point: Point) -> list[str]:
+        # A ragged last band is moved back to overlap the one before, and skips the rows that were that one's.
+        first, last_top = f"{point.coordinates[axis]} * {lanes}", writer.size("last_top", length - lanes)
+        lines = [f"const index_t top = min({first}, (index_t){last_top});"]
+        if point.lanes > 1:
+            down = Point([*point.moved(axis, "top").coordinates[:-1], f"({point.coordinates[-1]} + j)"], lanes, axis)
+            lines += [f"enum {{ LANES = {lanes} }};", *template("cpu/transpose").splitlines()]
+            for number, operand in enumerate(operands):
+                square, vector = f"square{number}", writer.dialect(lanes).type(operand.dtype.arithmetic)
+                load = f"UNROLL for (int j = 0; j < LANES; j++) {square}[j] = {writer.load(operand, down)};"
+                lines += [f"{vector} {square}[LANES];", load]
+                lines += block("", [f"typedef {vector} vector;", f"TRANSPOSE({square});"])
+                writer.preloaded[operand] = f"{square}[row - top]"
+        statements = writer.run(program, point.moved(axis, "row"))[0]
+        writer.preloaded.clear()
+        return lines + block(f"for (index_t row = {first}; row < top + {lanes}; row++)", statements)
+
+    return with_length(program.shape, axis, -(-length // lanes)), body
+
+
+def has_costly_tails(program: ScalarProgram, lanes: int) -> bool:
+    """Whether the single elements that end each row would take about as long as its vectors, or longer."""
+    vectors, singles = divmod(program.shape[-1], lanes)
+    steps = program.instructions
+    is_heavy = len(steps) > _LONGEST_LIGHT_PROGRAM or any(getattr(step, "primitive", None) in COSTLY for step in steps)
+    return vectors <= singles * (_HEAVY_SINGLE if is_heavy else 1)
+
+
+def by_whole_rows(program: ScalarProgram, lanes: int) -> tuple[Shape, Body]:
+    """Each point is a row, whose last vector overlaps the one before, in place of a tail of single elements.
+
+    That vector is computed first and stored last, since the results may overwrite an operand.
+    """
+    *outer, width = program.shape
+    steps = program.instructions
+    stores = [step for step in steps if isinstance(step, Store)]
+    # A cast to its own type takes a store's place, so that the registers keep their numbers.
+    kept = [
+        Apply("cast", steps[step.source].dtype.arithmetic, (step.source,)) if isinstance(step, Store) else step
+        for step in steps
+    ]
+
+    def body(writer: KernelWriter, point: Point) -> list[str]:
+        def run_at(column: str) -> list[str]:
+            return writer.run(program, Point([*point.coordinates, column], lanes))[0]
+
+        if lanes == 1:  # unrolled, so that the driver's compiler can vectorize across the rows
+            return [line for column in range(width) for line in block("", run_at(str(column)))]
+        end = writer.size("last_column", width - lanes)
+        last = Point([*point.coordinates, end], lanes)
+        lines, registers = writer.statements(replace(program, instructions=tuple(kept)), last, (), "last_")
+        lines += block(f"for (index_t column = 0; column < {end}; column += {lanes})", run_at("column"))
+        return lines + [line for store in stores for line in writer.store(store.operand, last, registers[store.source])]
+
+    return tuple(outer), body
