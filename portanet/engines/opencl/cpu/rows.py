@@ -108,7 +108,7 @@ class RowLoops:
         return prefetches(self.writer, work.sweeps[0].reads, replace(point, coordinates=[*outer, term]), self.distance)
 
     def _prefetch_later_terms(self, sweep: Sweep, point: Point) -> list[str]:
-        """With a lane for each row, the loops jump back and forth in a way that hardware prefetching does not follow."""
+        """With a lane for each row, the loops jump back and forth, which hardware prefetching does not follow."""
         if not self.distance or point.lanes == 1:
             return []
         *outer, term = point.coordinates
