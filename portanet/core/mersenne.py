@@ -220,7 +220,7 @@ def _after_swaps(partners: NDArray[np.uint32]) -> NDArray[np.uint32]:
     """0, 1, ... after each place i in turn is swapped with `partners[i]` ≥ i, with no loop over the swaps.
 
     Swap i takes what the previous swap with the same partner left there, or else the partner's own number. What a swap
-    leaves is what the last swap with place i left there, and so on back, which pointer jumping follows.
+    leaves is what the last swap with place i left there, and so on back. All those chains are followed at once.
     """
     pairs = np.empty((len(partners), 2), "<u4")  # each is sorted as one number, whose high half is the partner
     left = np.arange(len(partners), dtype=np.uint32)
@@ -228,9 +228,11 @@ def _after_swaps(partners: NDArray[np.uint32]) -> NDArray[np.uint32]:
     pairs.view("<u8").sort(axis=0)
     swap, partner = pairs.T
     left[partner] = swap  # of several, NumPy keeps the last
-    while not np.array_equal(further := left.take(left), left):
-        left = further
-    repeats = np.flatnonzero(partner[1:] == partner[:-1])
-    partner[1:][repeats] = left.take(swap.take(repeats))
+    unfinished = np.flatnonzero(partner[1:] == partner[:-1])
+    taken = swap[unfinished]
+    while unfinished.size:
+        partner[1:][unfinished] = further = left.take(taken)
+        has_moved = np.flatnonzero(further != taken)
+        unfinished, taken = unfinished.take(has_moved), further.take(has_moved)
     left[swap] = partner
     return left

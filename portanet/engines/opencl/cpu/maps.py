@@ -13,13 +13,13 @@ _LONGEST_LIGHT_PROGRAM = 16
 _HEAVY_SINGLE = 8  # vectors that take as long as a single element of a heavy program
 
 
-def transposed_loads(program: ScalarProgram, lanes: int) -> tuple[int, list[Operand]]:
+def transposed_loads(program: ScalarProgram, shortest: int) -> tuple[int, list[Operand]]:
     """An axis other than the last along which some loads are contiguous, and those loads. There may be none."""
-    *outer, width = program.shape
+    outer = program.shape[:-1]
     loads = [step.operand for step in program.instructions if isinstance(step, Load)]
-    strided = [each for each in dict.fromkeys(loads) if abs(each.strides[-1]) >= lanes]
+    strided = [each for each in dict.fromkeys(loads) if abs(each.strides[-1]) >= shortest]
     by_axis = [[each for each in strided if each.strides[axis] == 1] for axis in range(len(outer))]
-    suited = [(axis, each) for axis, each in enumerate(by_axis) if min(outer[axis], width) >= lanes]
+    suited = [(axis, each) for axis, each in enumerate(by_axis) if outer[axis] >= shortest]
     axis, operands = max(suited, key=lambda pair: len(pair[1]), default=(0, []))
     return axis, operands[:_MOST_SQUARES]
 

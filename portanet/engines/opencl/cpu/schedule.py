@@ -137,10 +137,10 @@ class CpuSchedule(OpenCLSchedule):
         (*outer, width), size = program.shape, prod(program.shape)
         if not outer or spec.sizes_vary or size < _ELEMENTS_WORTH_A_PASS or not can_vectorize(program):
             return None
-        axis, operands = maps.transposed_loads(program, self.lanes)
-        if operands:
-            shape, body = maps.by_squares(program, axis, operands, self.lanes)
-            return self._walk(spec, self.writer(spec), shape, body, self.lanes, self.lanes)
+        axis, operands = maps.transposed_loads(program, _NARROWEST_VECTOR)
+        if operands and width >= self.lanes:
+            lanes = self._lanes_across(spec, outer[axis], size)
+            return self._walk(spec, self.writer(spec), *maps.by_squares(program, axis, operands, lanes), lanes, lanes)
         if width < _SHORTEST_STREAMED_ROW and maps.has_costly_tails(program, self.lanes):
             lanes = self._lanes_across(spec, width, size) if width >= _NARROWEST_VECTOR else 1
             return self._walk(spec, self.writer(spec), *maps.by_whole_rows(program, lanes), 1, width)

@@ -58,9 +58,9 @@ def test_ragged_rows_written_in_place(opencl, width):
         assert_array_equal(given, expected)
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float16, np.int8, np.int64])
-def test_transposed_operands_in_ragged_squares(opencl, dtype):
-    x, y, z = (each.astype(dtype) for each in whole_numbers((37, 45, 53), (53, 45, 37), (37, 53, 45)))
+@pytest.mark.parametrize(("dtype", "rows"), [(np.float32, 37), (np.float16, 37), (np.int8, 7), (np.int64, 13)])
+def test_transposed_operands_in_ragged_squares(opencl, dtype, rows):
+    x, y, z = (each.astype(dtype) for each in whole_numbers((rows, 181, 53), (53, 181, rows), (rows, 53, 181)))
 
     def update(x, y, z, flags):
         x += pn.where(flags.permute(2, 1, 0), y.permute(2, 1, 0), 2 * z.permute(0, 2, 1))
