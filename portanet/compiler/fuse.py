@@ -14,15 +14,26 @@ from collections.abc import Hashable, Iterable, Sequence
 from math import prod
 
 from portanet.compiler.groups import Group, Loop, Read
-from portanet.compiler.node_ops import IndexOp, InsertOp, IterationOp, MatmulOp, Pointwise, ReduceOp, ResultOp, ScalarOp
+from portanet.compiler.node_ops import (
+    GatherOp,
+    IndexOp,
+    InsertOp,
+    IterationOp,
+    MatmulOp,
+    Pointwise,
+    ReduceOp,
+    ResultOp,
+    ScalarOp,
+)
 from portanet.compiler.nodes import Node
 from portanet.compiler.rows import RowGroup, domain_of, merge_rows
 from portanet.engines.interface import DeviceInfo
-from portanet.engines.optional_specs import RowSpec
+from portanet.engines.optional_specs import GatherMapSpec, RowSpec
 from portanet.engines.scalar import Constant
 from portanet.layout import Layout
 
 _MOST_NODES = 512  # compile time grows faster than a kernel's length
+_MOST_GATHERS = 8
 _NUMBERS = Constant, IterationOp, ScalarOp  # which reach a kernel as scalars
 _TINY = 1024  # a map of fewer points costs less than its launch
 
@@ -137,7 +148,7 @@ class _Fuser:
             if is_stored and loop is group.prologue:  # a prologue cannot store
                 return None
             shape = loop.shape_with(node.shape, _strided(node))
-        elif isinstance(node.op, ReduceOp | MatmulOp) and group.anchor is None:
+        elif self._can_anchor(node, group, is_stored=is_stored):
             shape = loop.shape_with(node.shape, set(), is_fixed=True)
         else:
             return None
@@ -147,6 +158,13 @@ class _Fuser:
             return None
         loop.shape, group.operands = shape, operands
         return group, loop
+
+    def _can_anchor(self, node: Node, group: Group, *, is_stored: bool) -> bool:
+        if not isinstance(node.op, GatherOp):
+            return isinstance(node.op, ReduceOp | MatmulOp) and group.anchor is None
+        has_room = len(group.anchors) < _MOST_GATHERS and all(isinstance(each.op, GatherOp) for each in group.anchors)
+        # One that is stored stays apart, where it moves plain bits.
+        return has_room and not is_stored and GatherMapSpec in self._device.optional_families
 
     def _merge(self, group: Group, target: Group, needs: list[tuple[Group, Read]]) -> bool:
         if group.anchor or group.body is None or target.body is None or isinstance(target, RowGroup):
@@ -206,7 +224,7 @@ class _Fuser:
 
 
 def _anchor(group: Group, node: Node) -> None:
-    group.anchor = node
+    group.anchor, group.more_gathers = node, group.anchors
     if group.body is not None:
         group.body.is_fixed = True
     if isinstance(node.op, ReduceOp | InsertOp):

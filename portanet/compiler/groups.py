@@ -61,6 +61,12 @@ class Group:
     results: list[Node] = field(default_factory=list)
     """Those of the anchor's further results that are used."""
     stores: list[Node] = field(default_factory=list)
+    more_gathers: list[Node] = field(default_factory=list)
+    """If the anchor is a gather, the body may read these too."""
+
+    @property
+    def anchors(self) -> list[Node]:
+        return [self.anchor, *self.more_gathers] if self.anchor else []
 
     @property
     def site(self) -> Site:
@@ -74,16 +80,15 @@ class Group:
     def nodes(self) -> Iterator[Node]:
         for loop in filter(None, (self.body, self.prologue)):
             yield from loop.nodes
-        if self.anchor is not None:
-            yield self.anchor
+        yield from self.anchors
         yield from self.results
 
     def reads(self) -> Iterator[Read]:
         for loop in filter(None, (self.body, self.prologue)):
             for node in loop.nodes:
                 yield from self.reads_of(node, loop)
-        if self.anchor is not None:
-            yield from self.reads_of(self.anchor, None)
+        for anchor in self.anchors:
+            yield from self.reads_of(anchor, None)
 
     def reads_of(self, node: Node, loop: Loop | None) -> Iterator[Read]:
         from_prologue = len(node.inputs) - 1 if isinstance(node.op, ReduceOp | InsertOp) else None

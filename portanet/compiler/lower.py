@@ -14,6 +14,8 @@ from portanet.compiler.rows import RowDomain, RowGroup
 from portanet.dtypes import DType, int64
 from portanet.engines.optional_specs import (
     ContractionSpec,
+    GatherMapSpec,
+    Lookup,
     PaddedContractionSpec,
     QuantizedMatmulSpec,
     RowSpec,
@@ -34,7 +36,7 @@ from portanet.engines.scalar import (
     Store,
 )
 from portanet.engines.specs import GatherSpec, KernelSpec, MapSpec, MatmulSpec, ReduceSpec, ScatterSpec
-from portanet.layout import Axes, Layout, Shape, Strides, coalesce, contiguous
+from portanet.layout import Axes, Layout, Shape, Strides, coalesce, contiguous, with_length
 
 
 @dataclass
@@ -60,13 +62,15 @@ def lower(group: Group, *, specialize: bool, sizes_vary: bool = False) -> list[T
     if isinstance(group, RowGroup):
         program = kernel.program(group.body, stores=stores, domain=group.domain)
         return [kernel.task(_row_spec(program, group.domain.axes), group.stores, overwritable=group.overwritable())]
-    body = kernel.program(group.body, anchor, stores=stores)
+    body = kernel.program(group.body, group.anchors, stores=stores)
     spec: KernelSpec
     match anchor:
         case Node(ops.ReduceOp() as op, inputs=(terms,)) if group.prologue:
             spec = _reduce_spec(op, kernel.program(group.prologue, result=terms), body)
         case Node(ops.MatmulOp() as op, inputs=(a, b)):
             spec = _matmul_spec(op, kernel.operand(a), kernel.operand(b), body)
+        case Node(ops.GatherOp()):
+            spec = _gather_map_spec([kernel.lookup(each) for each in group.anchors], body)
         case _:
             spec = _map_spec(body)
     reads = [read for read in group.reads() if read.needs_value]
@@ -135,10 +139,16 @@ class _KernelBuilder:
         self._regions.append((node.base, layout.offset))
         return Operand(len(self._regions) - 1, node.dtype, layout.strides)
 
+    def lookup(self, gather: Node) -> Lookup:
+        assert isinstance(gather.op, ops.GatherOp)
+        (source, indices), axis = map(self.operand, gather.inputs), gather.op.axis
+        first = replace(source, strides=with_length(source.strides, axis, 0))
+        return Lookup(first, indices, source.strides[axis], gather.inputs[0].shape[axis])
+
     def program(
         self,
         loop: Loop,
-        anchor: Node | None = None,
+        anchors: Sequence[Node] = (),
         *,
         stores: Sequence[tuple[Node, Node, Layout]] = (),
         result: Node | None = None,
@@ -147,7 +157,7 @@ class _KernelBuilder:
         """The loop's program. Each of `stores` is a value, the buffer that takes it, and where in that buffer."""
         steps: list[Instruction] = []
         registers: dict[Node, int] = {}
-        made_here = {anchor, *loop.nodes}
+        made_here = {*anchors, *loop.nodes}
 
         def emit(instruction: Instruction) -> int:
             steps.append(instruction)
@@ -191,7 +201,7 @@ class _KernelBuilder:
         def define(node: Node, register: int) -> None:
             registers[node] = emit(Apply("cast", node.dtype, (register,))) if node in rounded else register
 
-        if anchor is not None:
+        for anchor in anchors:
             define(anchor, emit(Accumulator(anchor.dtype.arithmetic)))
         for node in sorted(loop.nodes, key=lambda node: node.serial):
             args = tuple(map(read, node.inputs))
@@ -233,6 +243,14 @@ def _map_spec(program: ScalarProgram) -> MapSpec:
                 program, instructions=tuple(replace(step, operand=step.operand.as_bits()) for step in moves)
             )
     return MapSpec(program.over(*coalesce(program.shape, program.strides())))
+
+
+def _gather_map_spec(lookups: Sequence[Lookup], program: ScalarProgram) -> GatherMapSpec:
+    operands = [operand for each in lookups for operand in (each.source, each.indices)]
+    shape, strides = coalesce(program.shape, [*[each.strides for each in operands], *program.strides()])
+    moved = (replace(operand, strides=each) for operand, each in zip(operands, strides, strict=False))
+    lookups = [each._replace(source=next(moved), indices=next(moved)) for each in lookups]
+    return GatherMapSpec(program.over(shape, strides[len(operands) :]), tuple(lookups))
 
 
 def _row_spec(program: ScalarProgram, axes: Axes) -> RowSpec:

@@ -25,6 +25,26 @@ class RowSpec(KernelSpec):
     row_axes: int
 
 
+class Lookup(NamedTuple):
+    """At each point, the element that lies `indices` × `step` past the one that `source` has there.
+
+    The indices are `int64`, from 0 to `extent` − 1.
+    """
+
+    source: Operand
+    indices: Operand
+    step: int
+    extent: int
+
+
+@dataclass(frozen=True, slots=True)
+class GatherMapSpec(KernelSpec):
+    """A `MapSpec` fused with the gathers that it reads. Its program's `Accumulator`s are the `lookups`, in turn."""
+
+    program: ScalarProgram
+    lookups: tuple[Lookup, ...]
+
+
 class Member(NamedTuple):
     """A spec in a bundle. Its region and scalar slots start at `first_region` and `first_scalar` of the bundle's."""
 

@@ -15,5 +15,6 @@ def indexing() -> None:
 
     (x,), rows = whole_numbers((7, 19)), np.array([4, 0, 4, 6])
     compare(every_way, x, rows)
+    compare(pn.jit(lambda x, rows: [x[rows] - x[6 - rows], 2 * x.T[:, rows].T, 2 * x[:, rows]]), x, rows)
     with np.testing.assert_raises_regex(IndexError, "7"):
         pn.jit(every_way)(pn.asarray(x), pn.asarray(rows + 1))[0].numpy()

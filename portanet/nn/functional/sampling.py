@@ -6,7 +6,7 @@ Each point is a weighted sum of the pixels around it, its taps. One gather reads
 from collections.abc import Sequence
 from functools import reduce
 from math import prod
-from operator import and_, mul
+from operator import add, and_, mul
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 from portanet.core.dispatch import Op
@@ -25,6 +25,7 @@ from portanet.ops.operands import as_shape, as_tensor, require, unify
 from portanet.ops.operation import operation
 from portanet.ops.pointwise import FLOATS
 from portanet.ops.primitives import along, broadcast, cast, part, positions, reshape, total, zero
+from portanet.ops.windows import FEW_TAPS, each_tap
 
 __all__ = ["affine_grid", "grid_sample"]
 
@@ -140,6 +141,16 @@ class _Taps:
         found = gather(cast(reshape(x, self._flat), self._wide), self._indices, axis=2)
         return where(self._is_inside, reshape(found, self.shape), 0)
 
+    def interpolate(self, x: Tensor) -> Tensor:
+        """The sum of the taps' values times their weights. With few taps it is a map, which fuses with its gathers."""
+        if not 1 < self.shape[2] <= FEW_TAPS:
+            return total(self.read(x) * self.weights(), axes=(2,))
+        pixels = cast(reshape(x, self._flat), self._wide)
+        parts = reshape(self._indices, self.shape), self._is_inside, self.weights()
+        taps = zip(*[each_tap(broadcast(each, self.shape), (2,)) for each in parts], strict=True)
+        terms: list[Tensor] = [where(inside, gather(pixels, at, axis=2), 0) * weight for at, inside, weight in taps]
+        return reduce(add, terms)
+
     def add_up(self, values: Tensor) -> Tensor:
         """The transpose of `read`, as (batch, channels, pixels)."""
         updates = reshape(broadcast(where(self._is_inside, values, 0), self.shape), self._indices.shape)
@@ -151,8 +162,7 @@ class _Taps:
 
 
 def _grid_sample(x: Tensor, grid: Tensor, *, method: _Method) -> list[Tensor]:
-    taps = _Taps(x.shape, grid, method)
-    sums = total(taps.read(x) * taps.weights(), axes=(2,))
+    sums = _Taps(x.shape, grid, method).interpolate(x)
     return [reshape(cast(sums, method.dtype), (*x.shape[:2], *grid.shape[1:-1]))]
 
 

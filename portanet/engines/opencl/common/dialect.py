@@ -112,12 +112,15 @@ class OpenCLDialect(Dialect):
             return self._store_vector(f"{pointer} + {index}", uint16 if dtype is float16 else dtype, register)
         return [f"vstore{self._n}({register}, 0, {pointer} + {index});"]
 
+    def vector_of(self, elements: list[str], dtype: DType) -> str:
+        return f"{'-' if dtype is bool_ else ''}({self.type(dtype.arithmetic)})({', '.join(elements)})"
+
     def _load_strided(self, pointer: str, index: str, step: str, dtype: DType) -> str:
         single, vector = OpenCLDialect(), self.type(dtype.arithmetic)
         if step == "0":
             return self.splat(f"({single.load(pointer, index, step, dtype)})", dtype.arithmetic)
         each = [single.load(pointer, f"{index} + {lane} * {step}", step, dtype) for lane in range(self.lanes)]
-        singly = f"{'-' if dtype is bool_ else ''}({vector})({', '.join(each)})"
+        singly = self.vector_of(each, dtype)
         if not self.deinterleaves or dtype.itemsize != 4 or (step.isdigit() and step != "2"):
             return singly
         # The two overlap by one element, so that nothing past the last lane's is read.

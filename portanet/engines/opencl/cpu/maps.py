@@ -1,10 +1,12 @@
-"""Loops for the maps that a plain walk along the last axis does badly. Each is a shape, and a body for its points."""
+"""The maps that need more than a plain walk along the last axis. Each gives a shape, and a body for its points."""
 
 from dataclasses import replace
 
 from portanet.engines.codegen import Body, KernelWriter, Point, block
 from portanet.engines.codegen.rows import COSTLY
+from portanet.engines.opencl.common.dialect import OpenCLDialect
 from portanet.engines.opencl.common.source import template
+from portanet.engines.optional_specs import GatherMapSpec, Lookup
 from portanet.engines.scalar import Apply, Load, Operand, ScalarProgram, Store
 from portanet.layout import Shape, with_length
 
@@ -83,3 +85,21 @@ def by_whole_rows(program: ScalarProgram, lanes: int) -> tuple[Shape, Body]:
         return lines + [line for store in stores for line in writer.store(store.operand, last, registers[store.source])]
 
     return tuple(outer), body
+
+
+def with_lookups(spec: GatherMapSpec) -> tuple[Shape, Body]:
+    """Neighbours that share an index are loaded as one vector, and others one by one."""
+
+    def look_up(writer: KernelWriter, lookup: Lookup, point: Point) -> str:
+        *outer, column = point.coordinates
+        if point.lanes > 1 and lookup.indices.strides[-1]:
+            each = [look_up(writer, lookup, Point([*outer, f"({column} + {lane})"])) for lane in range(point.lanes)]
+            return OpenCLDialect(point.lanes).vector_of(each, lookup.source.dtype)
+        index = writer.load(lookup.indices, Point(point.coordinates))
+        source = replace(lookup.source, strides=(lookup.step, *lookup.source.strides))
+        return writer.load(source, Point([index, *point.coordinates], point.lanes))
+
+    def body(writer: KernelWriter, point: Point) -> list[str]:
+        return writer.statements(spec.program, point, [look_up(writer, each, point) for each in spec.lookups], "")[0]
+
+    return spec.program.shape, body

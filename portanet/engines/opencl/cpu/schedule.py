@@ -28,7 +28,14 @@ from portanet.engines.opencl.cpu.rows import (
     prefetches,
     terms_are_streams,
 )
-from portanet.engines.optional_specs import AttentionSpec, LuSpec, QuantizedMatmulSpec, RowSpec, WinogradSpec
+from portanet.engines.optional_specs import (
+    AttentionSpec,
+    GatherMapSpec,
+    LuSpec,
+    QuantizedMatmulSpec,
+    RowSpec,
+    WinogradSpec,
+)
 from portanet.engines.scalar import Apply, Load, ScalarProgram
 from portanet.engines.specs import KernelSpec, MapSpec
 from portanet.engines.tuning import Case
@@ -64,7 +71,7 @@ class CpuSchedule(OpenCLSchedule):
 
     @property
     def families(self) -> frozenset[type[KernelSpec]]:
-        return super().families | {LuSpec} | ({WinogradSpec} if settings.opencl_winograd() else set())
+        return super().families | {GatherMapSpec, LuSpec} | ({WinogradSpec} if settings.opencl_winograd() else set())
 
     def kernels(self, spec: KernelSpec) -> tuple[list[KernelSource], int]:
         match spec:
@@ -78,6 +85,8 @@ class CpuSchedule(OpenCLSchedule):
                 return [self.finish(spec, writer, body, (items, 1))], 0
             case MapSpec(program) if source := self._map_in_another_order(spec, program):
                 return [source], 0
+            case GatherMapSpec(program):
+                return [self.for_each(spec, *maps.with_lookups(spec), vectorize=can_vectorize(program))], 0
             case WinogradSpec():
                 return winograd.kernels(self, spec)
             case SortSpec():

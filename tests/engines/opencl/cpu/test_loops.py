@@ -5,8 +5,10 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import portanet as pn
+from portanet.engines.opencl.cpu.schedule import CpuSchedule
 from portanet.nn import functional as F
 from portanet.workout.comparing import whole_numbers, with_gradients
+from tests.helpers.engines import on_schedule
 
 pytestmark = pytest.mark.long
 
@@ -69,6 +71,21 @@ def test_transposed_operands_in_ragged_squares(opencl, dtype, rows):
         given = pn.asarray(x)
         run(given, pn.asarray(y), pn.asarray(z), pn.asarray(y > 0))
         assert_array_equal(given, x + np.where(y.T > 0, y.T, 2 * z.mT))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, np.int8, np.bool_])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_gathers_run_in_the_map_that_reads_them(opencl, dtype, axis):
+    x, places = whole_numbers((37, 37))[0].astype(dtype), np.random.default_rng(0).integers(0, 37, (2, 37))
+
+    def update(x, first, second):
+        x[...] = pn.maximum(pn.take(x[::-1], first, axis=axis), pn.take(x.T, second, axis=axis)) * x
+
+    with on_schedule(CpuSchedule(2, 32, local_memory=32 << 10, max_group_size=1)), pn.profile() as profile:
+        given = pn.asarray(x)
+        pn.jit(update)(given, *map(pn.asarray, places))
+    assert_array_equal(given, np.maximum(x[::-1].take(places[0], axis), x.T.take(places[1], axis)) * x)
+    assert [name for each in profile.kernels if "gather" in (name := each.name.partition("_")[0])] == ["gathermap"]
 
 
 @pytest.mark.parametrize("shape", [(9001, 200), (20_011, 70), (4001, 300)], ids=str)
