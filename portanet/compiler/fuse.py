@@ -11,10 +11,12 @@ The two passes are producer-consumer fusion and sibling fusion, in the terms of 
 from bisect import bisect
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
+from copy import copy
 from math import prod
 
 from portanet.compiler.groups import Group, Loop, Read
 from portanet.compiler.node_ops import (
+    BarrierOp,
     GatherOp,
     IndexOp,
     InsertOp,
@@ -25,7 +27,7 @@ from portanet.compiler.node_ops import (
     ResultOp,
     ScalarOp,
 )
-from portanet.compiler.nodes import Node
+from portanet.compiler.nodes import COPY, Node
 from portanet.compiler.rows import RowGroup, domain_of, merge_rows
 from portanet.engines.interface import DeviceInfo
 from portanet.engines.optional_specs import GatherMapSpec, RowSpec
@@ -162,9 +164,12 @@ class _Fuser:
     def _can_anchor(self, node: Node, group: Group, *, is_stored: bool) -> bool:
         if not isinstance(node.op, GatherOp):
             return isinstance(node.op, ReduceOp | MatmulOp) and group.anchor is None
+        if GatherMapSpec not in self._device.optional_families or is_stored or group.body is None:
+            return False
+        # Apart, a gather moves plain bits. Fused, a half-precision NaN would not keep its own.
+        computes = any(each.op not in (COPY, BarrierOp()) for each in group.body.nodes)
         has_room = len(group.anchors) < _MOST_GATHERS and all(isinstance(each.op, GatherOp) for each in group.anchors)
-        # One that is stored stays apart, where it moves plain bits.
-        return has_room and not is_stored and GatherMapSpec in self._device.optional_families
+        return computes and has_room
 
     def _merge(self, group: Group, target: Group, needs: list[tuple[Group, Read]]) -> bool:
         if group.anchor or group.body is None or target.body is None or isinstance(target, RowGroup):
@@ -220,11 +225,15 @@ class _Fuser:
         return None if source is reader else source
 
     def _operands(self, node: Node) -> set[Node]:
+        if isinstance(node.op, GatherOp):  # each has its own slots, even for what others read too
+            return set(map(copy, node.inputs))
         return {source for source in node.inputs if not isinstance(source.base.op, self._inlined_ops)}
 
 
 def _anchor(group: Group, node: Node) -> None:
-    group.anchor, group.more_gathers = node, group.anchors
+    if group.anchor is not None:
+        group.more_gathers.append(group.anchor)
+    group.anchor = node
     if group.body is not None:
         group.body.is_fixed = True
     if isinstance(node.op, ReduceOp | InsertOp):

@@ -62,7 +62,7 @@ class Group:
     """Those of the anchor's further results that are used."""
     stores: list[Node] = field(default_factory=list)
     more_gathers: list[Node] = field(default_factory=list)
-    """If the anchor is a gather, the body may read these too."""
+    """Gathers alone can share a group. Any one of them is its `anchor`, and these are the others."""
 
     @property
     def anchors(self) -> list[Node]:

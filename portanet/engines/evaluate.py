@@ -1,6 +1,7 @@
 """Runs scalar programs with NumPy, a whole array an instruction, for engines whose buffers the host can address."""
 
 from collections.abc import Callable, Sequence
+from itertools import repeat
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -62,13 +63,21 @@ class Evaluator:
         self._stored = {step.source for step in program.instructions if isinstance(step, Store)}
 
     def __call__(
-        self, regions: Sequence[HostRegion], scalars: Sequence[np.generic], accumulator: Array | None = None
+        self,
+        regions: Sequence[HostRegion],
+        scalars: Sequence[np.generic],
+        accumulator: Array | list[Array] | None = None,
     ) -> Array:
-        """Run the program, and return its last register, which broadcasts to the program's shape."""
+        """Run the program, and return its last register, which broadcasts to the program's shape.
+
+        A list has an array for each `Accumulator` in turn.
+        """
+        supplied = iter(accumulator) if isinstance(accumulator, list) else repeat(accumulator)
         registers: list[Any] = []
         with np.errstate(all="ignore"):
             for at, instruction in enumerate(self._instructions):
-                result = self._execute(instruction, registers, regions, scalars, accumulator)
+                given = next(supplied) if isinstance(instruction, Accumulator) else None
+                result = self._execute(instruction, registers, regions, scalars, given)
                 if self._several_stores and at in self._stored and not result.flags.owndata:
                     result = result.copy()  # a view of a buffer that an earlier store may overwrite
                 registers.append(result)

@@ -28,7 +28,8 @@ class RowSpec(KernelSpec):
 class Lookup(NamedTuple):
     """At each point, the element that lies `indices` × `step` past the one that `source` has there.
 
-    The indices are `int64`, from 0 to `extent` − 1.
+    So `source` has no stride along the gathered axis. The indices are `int64`, from 0 to `extent` − 1. No result
+    overwrites either operand.
     """
 
     source: Operand

@@ -101,7 +101,7 @@ class Index:
 
 @dataclass(frozen=True, slots=True)
 class Accumulator:
-    """In an epilogue, the finished reduction or matrix product at this point."""
+    """In an epilogue, the finished reduction or matrix product at this point. In a gather map, the next lookup."""
 
     dtype: DType
 

@@ -27,6 +27,10 @@ def _largest_index(spec: KernelSpec) -> int:
             return max(_largest_index(member.spec) for member in spec.members)
         case MapSpec(program) | optional.RowSpec(program):
             programs = [program]
+        case optional.GatherMapSpec(program, lookups):
+            programs, arrays = [program], [(program.shape, each.indices.strides) for each in lookups]
+            farthest = [reach((each.extent, *program.shape), (each.step, *each.source.strides)) for each in lookups]
+            arrays.append(((max(farthest) + 1,), (1,)))
         case ReduceSpec(terms=terms, epilogue=epilogue):
             programs = [terms, epilogue]
         case MatmulSpec() | optional.ContractionSpec() | optional.PaddedContractionSpec():

@@ -1,6 +1,6 @@
 """Reading an image at any points, as a spatial transformer or a warp by optical flow does.
 
-Each point is a weighted sum of the pixels around it, its taps. One gather reads all the taps of all the points.
+Each point is a weighted sum of the pixels around it, its taps.
 """
 
 from collections.abc import Sequence
@@ -142,7 +142,7 @@ class _Taps:
         return where(self._is_inside, reshape(found, self.shape), 0)
 
     def interpolate(self, x: Tensor) -> Tensor:
-        """The sum of the taps' values times their weights. With few taps it is a map, which fuses with its gathers."""
+        """The sum of the taps' values times their weights. With few taps it is a map, which gathers can join."""
         if not 1 < self.shape[2] <= FEW_TAPS:
             return total(self.read(x) * self.weights(), axes=(2,))
         pixels = cast(reshape(x, self._flat), self._wide)

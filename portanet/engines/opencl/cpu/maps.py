@@ -1,4 +1,4 @@
-"""The maps that need more than a plain walk along the last axis. Each gives a shape, and a body for its points."""
+"""The maps that need more than a plain walk along the last axis. A loop is a shape, and a body for its points."""
 
 from dataclasses import replace
 
@@ -12,7 +12,7 @@ from portanet.layout import Shape, with_length
 
 _MOST_SQUARES = 4  # more would not stay in the L1 cache with their lines
 _LONGEST_LIGHT_PROGRAM = 16
-_HEAVY_SINGLE = 8  # vectors that take as long as a single element of a heavy program
+_COST_OF_A_HEAVY_TAIL = 8  # for each of its elements, in vectors: a long program is bound by latency there
 
 
 def transposed_loads(program: ScalarProgram, shortest: int) -> tuple[int, list[Operand]]:
@@ -55,7 +55,7 @@ def has_costly_tails(program: ScalarProgram, lanes: int) -> bool:
     vectors, singles = divmod(program.shape[-1], lanes)
     steps = program.instructions
     is_heavy = len(steps) > _LONGEST_LIGHT_PROGRAM or any(getattr(step, "primitive", None) in COSTLY for step in steps)
-    return vectors <= singles * (_HEAVY_SINGLE if is_heavy else 1)
+    return vectors <= singles * (_COST_OF_A_HEAVY_TAIL if is_heavy else 1)
 
 
 def by_whole_rows(program: ScalarProgram, lanes: int) -> tuple[Shape, Body]:

@@ -54,7 +54,7 @@ class RowLoops:
     writer: KernelWriter
     lanes: int
     distance: int = 0
-    """How many terms ahead to prefetch."""
+    """How far ahead to prefetch: in elements if lanes share a row, and in terms if each row has a lane."""
     interleaved: int = 1
     """How many rows to sweep at once (unroll-and-jam), if lanes share a row. It must not use per-row values."""
     unrolled: int = 1

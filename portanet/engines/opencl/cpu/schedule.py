@@ -49,7 +49,8 @@ _SHORTEST_STREAMED_ROW = 512
 _MOST_INDEXED_APART = 8  # operands: the strides of more, as of a window's taps, would not stay in registers
 _LONG_CHAINS = ("exp", "erf")
 _CACHE_PER_CORE = 32  # a core's private cache holds about `most_cached` / this
-_PREFETCH_DISTANCE = 1024
+_CACHE_PER_OPERAND = 8  # streams of up to `most_cached` / this stay cached between sweeps, and are not prefetched
+_PREFETCH_DISTANCE, _COLUMN_PREFETCH_DISTANCE = 1024, 4096  # elements
 _ELEMENTS_WORTH_A_PASS = 65536
 _ELEMENTS_IN_L2 = 1 << 17
 _LONGEST_CACHED_COLUMN = 8192
@@ -142,7 +143,7 @@ class CpuSchedule(OpenCLSchedule):
         return self.finish(spec, writer, lines, (-(-size // share), 1))
 
     def _map_in_another_order(self, spec: MapSpec, program: ScalarProgram) -> KernelSource | None:
-        """If one is faster, and the work is worth a kernel that serves fewer shapes."""
+        """By squares or by whole rows, where that is faster and the work is worth a kernel that serves fewer shapes."""
         (*outer, width), size = program.shape, prod(program.shape)
         if not outer or spec.sizes_vary or size < _ELEMENTS_WORTH_A_PASS or not can_vectorize(program):
             return None
@@ -180,8 +181,8 @@ class CpuSchedule(OpenCLSchedule):
             fewest_rows = 2
         else:  # cores that share out the rows read short runs of memory, which is slow unless those stay in a cache
             fewest_rows = 4 * self.lanes if rows.length <= _LONGEST_CACHED_COLUMN else MOST_ROWS_IN_A_BLOCK
-        parts = self.work_items if rows.count < fewest_rows * self.compute_units else 1
-        span = max(-(-rows.length // parts), _ELEMENTS_WORTH_A_PASS // rows.count, chunk)
+        wanted = self.work_items if rows.count < fewest_rows * self.compute_units else 1
+        span = max(-(-rows.length // wanted), _ELEMENTS_WORTH_A_PASS // rows.count, chunk)
         parts = -(-rows.length // min(span, chunk * max(LONGEST_RUNNING_SUM, isqrt(rows.length // chunk))))
         return round_up(span if parts == 1 else -(-rows.length // parts), chunk)
 
@@ -214,10 +215,11 @@ class CpuSchedule(OpenCLSchedule):
             share = round_up(max(share, min(widest, MOST_ROWS_IN_A_BLOCK)), self.lanes)
             rows_in_l2 = round_up(max(_ELEMENTS_IN_L2 // cost, 4 * self.lanes), self.lanes)
             block_rows = rows_in_l2 if rows.sweep_count > 1 and work.parts == 1 else share
+            stays_cached = size <= self.most_cached // _CACHE_PER_OPERAND and not sizes_vary
             if is_large and len(work.sweeps) == 1 and (sizes_vary or terms_are_streams(rows)):
                 unrolled = STREAMS
-            elif is_large and (sizes_vary or not terms_are_streams(rows) or size > self.most_cached // 8):
-                distance = max(4 * _PREFETCH_DISTANCE // min(rows.count, block_rows), chunk_length(rows, lanes))
+            elif is_large and not (terms_are_streams(rows) and stays_cached):
+                distance = max(_COLUMN_PREFETCH_DISTANCE // min(rows.count, block_rows), chunk_length(rows, lanes))
             narrower = self._lanes_across(rows.spec, rows.kept[-1], size)
             lanes = lanes if lanes_share_a_row(rows, narrower) else narrower
         block_rows = min(max(block_rows, 1), MOST_ROWS_IN_A_BLOCK)

@@ -62,9 +62,8 @@ def kernels(cpu: CpuSchedule, spec: WinogradSpec) -> tuple[list[KernelSource], i
         )
         sizes |= {"channels": channels, "features": features, "rows": rows, "depth": depth, "span": blocks.span}
         sizes |= {"block_rows": blocks.rows, "block_depth": blocks.depth, "parts": parts, "blocks": count}
-        finish_row = epilogue_of_a_row(results, lanes)
-        arrays = results.epilogue_addresses("column")
-        runs_of_a_row, runs_of_a_depth = (9 * len(arrays), 8 + 4) if spec.is_gradient else (4 * len(arrays) + 8, 9)
+        finish_row = epilogue_of_a_row(results, lanes)  # before the addresses, so that its stores name their pointers
+        result_addresses = results.epilogue_addresses("column")
         text = fill(
             template("cpu/winograd"),
             load_a=writer.load(spec.a, Point([*at, "image", "y", "x", "channel"], lanes)),
@@ -84,13 +83,15 @@ def kernels(cpu: CpuSchedule, spec: WinogradSpec) -> tuple[list[KernelSource], i
                 B_PLANE=b_plane,
                 SUM_PLANE=sum_plane,
                 RUN_LENGTH=max(blocks.columns, min(channels, most_channels) if spec.specialize else most_channels),
-                MOST_RUNS=_MOST_ROWS * runs_of_a_row + _MOST_DEPTH * runs_of_a_depth,
+                MOST_ROWS=_MOST_ROWS,
+                MOST_DEPTH=_MOST_DEPTH,
+                RESULT_ARRAYS=len(result_addresses),
             ),
             sizes=declare(writer, **sizes, items=items, scratch_start=scratch_start),
             workspace=writer.pointer(WORKSPACE, float32),
             unravel_batch=results.unravel_batch,
             epilogue=finish_row,
-            prefetch_epilogue=[f"PREFETCH_LATER({address});" for address in arrays],
+            prefetch_epilogue=[f"PREFETCH_LATER({address});" for address in result_addresses],
         )
         return cpu.finish(spec, writer, text.splitlines(), (items, 1))
 

@@ -88,6 +88,13 @@ def test_gathers_run_in_the_map_that_reads_them(opencl, dtype, axis):
     assert [name for each in profile.kernels if "gather" in (name := each.name.partition("_")[0])] == ["gathermap"]
 
 
+@pytest.mark.parametrize("dtype", [pn.float16, pn.bfloat16])
+def test_a_gather_that_is_only_copied_keeps_every_bit(opencl, dtype):
+    bits = np.arange(65536, dtype=np.uint16).reshape(-1, 16)
+    reread = pn.jit(lambda x, rows: pn.bitcast_convert(x[rows], pn.uint16))
+    assert_array_equal(reread(pn.bitcast_convert(pn.asarray(bits), dtype), pn.arange(len(bits))), bits)
+
+
 @pytest.mark.parametrize("shape", [(9001, 200), (20_011, 70), (4001, 300)], ids=str)
 def test_long_columns(opencl, shape):
     (x,) = whole_numbers(shape)

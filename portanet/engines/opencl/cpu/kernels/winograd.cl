@@ -26,6 +26,9 @@ enum {
     RUN_BYTES = RUN_LENGTH * sizeof(float),  // a block's channels or features, at one pixel or tap
     B_SIDE = IS_GRADIENT ? 2 : 3,
     RESULT_SIDE = 5 - B_SIDE,
+    MOST_RUNS = MOST_ROWS * RESULT_SIDE * RESULT_SIDE * RESULT_ARRAYS  // results
+              + (IS_GRADIENT ? MOST_DEPTH : MOST_ROWS) * 4 * 2         // two columns of each patch's pixels
+              + MOST_DEPTH * B_SIDE * B_SIDE,                          // filters or cotangents
 };
 
 // The transforms along one axis, in place. The halves that the paper has in G are left to the last one.
