@@ -215,10 +215,11 @@ class CpuSchedule(OpenCLSchedule):
             share = round_up(max(share, min(widest, MOST_ROWS_IN_A_BLOCK)), self.lanes)
             rows_in_l2 = round_up(max(_ELEMENTS_IN_L2 // cost, 4 * self.lanes), self.lanes)
             block_rows = rows_in_l2 if rows.sweep_count > 1 and work.parts == 1 else share
+            is_narrow = rows.count < 2 * _NARROWEST_VECTOR and not sizes_vary  # each line would be prefetched often
             stays_cached = size <= self.most_cached // _CACHE_PER_OPERAND and not sizes_vary
             if is_large and len(work.sweeps) == 1 and (sizes_vary or terms_are_streams(rows)):
                 unrolled = STREAMS
-            elif is_large and not (terms_are_streams(rows) and stays_cached):
+            elif is_large and not (terms_are_streams(rows) and stays_cached) and not is_narrow:
                 distance = max(_COLUMN_PREFETCH_DISTANCE // min(rows.count, block_rows), chunk_length(rows, lanes))
             narrower = self._lanes_across(rows.spec, rows.kept[-1], size)
             lanes = lanes if lanes_share_a_row(rows, narrower) else narrower
