@@ -38,7 +38,7 @@ class GatherMapsInNumPy(RowsInNumPy):
         return Kernel(spec.name, launch)
 
 
-@pytest.mark.parametrize(("max_operands", "fused_together"), [(12, 2), (48, 8)])
+@pytest.mark.parametrize(("max_operands", "fused_together"), [(12, 4), (48, 8)])
 def test_many_gathers_of_one_table_stay_within_the_limits(max_operands, fused_together):
     rng, engine = np.random.default_rng(0), GatherMapsInNumPy(max_operands)
     table, rows = rng.integers(-9, 9, (9, 5)), rng.integers(0, 9, (11, 7))
@@ -48,6 +48,6 @@ def test_many_gathers_of_one_table_stay_within_the_limits(max_operands, fused_to
     assert_array_equal(found, np.tensordot(np.arange(1, 12), table[rows], 1))
     specs, operands = zip(*engine.launches, strict=True)
     assert max(operands) <= max_operands
-    assert max(len(spec.lookups) for spec in specs) >= fused_together
+    assert max(len(spec.lookups) for spec in specs) == fused_together
     assert fits_32_bits(specs[0])
     assert not fits_32_bits(replace(specs[0], lookups=(specs[0].lookups[0]._replace(extent=1 << 30),)))
