@@ -231,9 +231,7 @@ class _Fuser:
 
 
 def _anchor(group: Group, node: Node) -> None:
-    if group.anchor is not None:
-        group.more_gathers.append(group.anchor)
-    group.anchor = node
+    group.anchors.append(node)
     if group.body is not None:
         group.body.is_fixed = True
     if isinstance(node.op, ReduceOp | InsertOp):

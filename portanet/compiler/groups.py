@@ -44,7 +44,9 @@ class Read(NamedTuple):
 
 @dataclass(eq=False)
 class Group:
-    """At most one anchor, a node that is not pointwise, with the pointwise work before and after it.
+    """An anchor, a node that is not pointwise, with the pointwise work before and after it.
+
+    Only gathers share a group with other anchors.
 
     `prologue` computes a reduction's terms or an insert's updates. `body` is the epilogue, or with no anchor, a map.
 
@@ -54,19 +56,18 @@ class Group:
 
     position: int  # in an order that can run
     body: Loop | None = None
-    anchor: Node | None = None
+    anchors: list[Node] = field(default_factory=list)
     prologue: Loop | None = None
     operands: set[Node] = field(default_factory=set)
     """What the kernel may need an argument for."""
     results: list[Node] = field(default_factory=list)
     """Those of the anchor's further results that are used."""
     stores: list[Node] = field(default_factory=list)
-    more_gathers: list[Node] = field(default_factory=list)
-    """Gathers alone can share a group. Any one of them is its `anchor`, and these are the others."""
 
     @property
-    def anchors(self) -> list[Node]:
-        return [self.anchor, *self.more_gathers] if self.anchor else []
+    def anchor(self) -> Node | None:
+        """The one that was asked for first."""
+        return self.anchors[-1] if self.anchors else None
 
     @property
     def site(self) -> Site:
