@@ -114,9 +114,14 @@ def view(node: Node, layout: Layout) -> Node:
 
 
 def reinterpret(node: Node, dtype: DType, shape: Shape) -> Node:
-    """The node's bytes as another dtype. They are copied first, so that they are contiguous and start their buffer."""
+    """The node's bytes as another dtype. An input whose elements keep their size is read where it lies.
+
+    Anything else is copied first, so that it is rounded, is contiguous and starts its buffer.
+    """
     if 0 in shape:
         return constant(0, dtype, shape)
+    if isinstance(node.base.op, ops.InputOp) and dtype.itemsize == node.dtype.itemsize:
+        return Node(ops.ViewOp(), dtype, node.layout, (node.base,))
     return Node(ops.ViewOp(), dtype, contiguous(shape), (copy(node),))
 
 

@@ -68,10 +68,11 @@ def copysign(x1: TensorLike, x2: TensorLike, /) -> Tensor:
 def _nextafter(x: Tensor, toward: Tensor) -> Tensor:
     """Floats of one sign are ordered as their bits are, so a neighbour is one integer away."""
     integer = integer_type(x.dtype.itemsize, signed=True)
-    bits = bitcast_convert(where(x == 0, _copysign(zero(x), toward), x), integer)
-    is_outward = (x == 0) | ((toward > x) == (x > 0))
-    neighbour = bitcast_convert(where(is_outward, bits + 1, bits - 1), x.dtype)
-    return where(_isnan(x), x, where(_isnan(toward) | (x == toward), toward, neighbour))
+    # Only the operands and the result are reinterpreted, since that needs them in memory.
+    bits, goal = bitcast_convert(x, integer), bitcast_convert(toward, integer)
+    off_zero = (goal & integer.limits.min) | 1
+    neighbour = where(x == 0, off_zero, where((toward > x) == (x > 0), bits + 1, bits - 1))
+    return bitcast_convert(where(_isnan(x), bits, where(_isnan(toward) | (x == toward), goal, neighbour)), x.dtype)
 
 
 _nextafter.derivatives(x=lambda grad: grad, toward=lambda grad: zero(grad))

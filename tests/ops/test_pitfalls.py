@@ -78,3 +78,18 @@ def test_half_precision_sums_do_not_overflow(run):
 def test_a_slope_keeps_its_digits_in_double_precision():
     x = pn.asarray([-1.0, 2.0], dtype=pn.float64, device="cpu")
     assert pn.grad(lambda x: F.leaky_relu(x).sum())(x).tolist() == [0.01, 1]
+
+
+def test_reinterpreted_bits_are_a_value_of_their_own(run):
+    def bits_then_write(x):
+        bits = pn.bitcast_convert(x[1:, ::2], pn.int32)
+        x += 1
+        return bits
+
+    array = np.arange(12, dtype=np.float32).reshape(3, 4)
+    x = pn.asarray(array)
+    assert_array_equal(run(bits_then_write)(x), array[1:, ::2].view(np.int32))
+    bits = run(lambda x: pn.bitcast_convert(x, pn.int32))(x)
+    bits += 1
+    assert_array_equal(x, array + 1)
+    assert_array_equal(bits, (array + 1).view(np.int32) + 1)
