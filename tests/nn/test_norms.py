@@ -1,5 +1,7 @@
 """The normalization layers."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -54,6 +56,24 @@ def test_the_gradient_through_running_statistics_matches_pytorch(cpu, run, torch
 def test_the_default_eps_of_rms_norm_is_pytorchs(cpu, torch, dtype):
     x = np.full(4, 1e-8 if dtype == "float64" else 3e-4, dtype)
     assert_allclose(F.rms_norm(pn.asarray(x), 4), torch.nn.functional.rms_norm(torch.asarray(x), [4]), rtol=1e-3)
+
+
+@pytest.mark.parametrize("mean", [0, 1e4])
+def test_group_norm_of_channels_that_lie_last(engine, run, torch, mean):
+    """Each channel is then summed apart. They differ in their means, so the group's variance is not theirs."""
+    x = (mean + normal(2, 5, 7, 12) + 3 * normal(12, seed=1)).astype(np.float32)
+    arrays, cotangent = (x, normal(12, seed=2), normal(12, seed=3)), normal(2, 12, 5, 7, seed=4)
+
+    def both_passes(library, functional, cotangent, *operands):
+        out, pull_back = library.vjp(lambda x, *rest: functional.group_norm(x.permute(0, 3, 1, 2), 4, *rest), *operands)
+        return [out, *pull_back(cotangent)]
+
+    ours = run(partial(both_passes, pn, F))(*map(pn.asarray, (cotangent, *arrays)))
+    exact = both_passes(
+        torch.func, torch.nn.functional, *[torch.asarray(each).double() for each in (cotangent, *arrays)]
+    )
+    for found, right in zip(ours, exact, strict=True):
+        assert_allclose(found, right, rtol=1e-5, atol=1e-5)
 
 
 def test_a_large_mean_costs_no_digits(cpu, run):

@@ -23,9 +23,11 @@ from portanet.ops.operands import as_integer, as_real, as_shape, as_tensor, on_d
 from portanet.ops.operation import operation
 from portanet.ops.pointwise import FLOATS
 from portanet.ops.powers import rsqrt, square
-from portanet.ops.primitives import barrier, cast, kept_shape, reshape, select, total
+from portanet.ops.primitives import barrier, broadcast, cast, copy, kept_shape, order_of, reshape, select, total
 
 __all__ = ["batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm"]
+
+_FEWEST_FOR_LONG_STEPS = 64  # channels in a group: see `_Rows.by_feature`
 
 
 class _Rows(NamedTuple):
@@ -34,6 +36,9 @@ class _Rows(NamedTuple):
     shape: Shape
     axes: tuple[int, ...]
     features: tuple[int, ...]
+    by_feature: bool = False
+    """Whether a row has several features that lie last in memory. A loop along the row would then take short steps, so
+    each feature is summed apart, and what is common to a row is repeated for each."""
 
     @property
     def length(self) -> int:
@@ -42,6 +47,21 @@ class _Rows(NamedTuple):
     @property
     def not_features(self) -> tuple[int, ...]:
         return tuple([axis for axis in range(len(self.shape)) if axis not in self.features])
+
+    @property
+    def within_features(self) -> tuple[int, ...]:
+        """The axes of a row along which the parameters do not vary."""
+        return tuple([axis for axis in self.axes if axis not in self.features])
+
+    @property
+    def across_features(self) -> tuple[int, ...]:
+        return tuple([axis for axis in self.axes if axis in self.features])
+
+    def repeated(self, statistic: Tensor) -> Tensor:
+        """One value for each row, in a form that is fast to broadcast."""
+        if not self.by_feature:
+            return statistic
+        return copy(broadcast(statistic, kept_shape(self.shape, self.within_features)))
 
     def aligned(self, parameter: Tensor, dtype: DType) -> Tensor:
         return cast(reshape(parameter, kept_shape(self.shape, self.not_features)), dtype)
@@ -63,6 +83,25 @@ def _sums(x: Tensor, axes: tuple[int, ...]) -> Tensor:
     return reshape(total(x, axes=axes), kept_shape(x.shape, axes)) if axes else x
 
 
+def _moments(x: Tensor, rows: _Rows, is_centred: bool, working: DType) -> tuple[list[Tensor], Tensor]:
+    """The terms that add up to each row's mean, and its variance."""
+    if rows.by_feature:  # by the law of total variance
+        each = _Rows(rows.shape, rows.within_features, rows.features)
+        (shifts, rests), variances = _moments(x, each, is_centred, working)
+        axes, count = rows.across_features, rows.length // each.length
+
+        def means() -> Tensor:  # made anew for each use, or it would be stored by the kernel that reads `x`
+            return barrier(shifts) - rows.shifts(x, working) + rests
+
+        mean = _sums(means(), axes) / count
+        return [shifts, rests - (means() - mean)], _sums(variances + square(means() - mean), axes) / count
+    centre: list[Tensor] = []
+    if is_centred:
+        centre.append(rows.shifts(x, working))
+        centre.append(_sums(rows.deviations(x, centre, working), rows.axes) / rows.length)
+    return centre, _sums(square(rows.deviations(x, centre, working)), rows.axes) / rows.length
+
+
 def _norm(
     x: Tensor,
     weight: Tensor | None,
@@ -76,15 +115,11 @@ def _norm(
     working: DType,
 ) -> list[Tensor]:
     """The result, then for each row its variance, 1 / √(variance + eps), and the terms that add up to its mean."""
-    centre: list[Tensor] = []
     if mean is not None and variance is not None:
         centre, variance = [rows.aligned(mean, working)], rows.aligned(variance, working)
     else:
-        if is_centred:
-            centre.append(rows.shifts(x, working))
-            centre.append(_sums(rows.deviations(x, centre, working), rows.axes) / rows.length)
-        variance = _sums(square(rows.deviations(x, centre, working)), rows.axes) / rows.length
-    scale = rsqrt(variance + eps)
+        centre, variance = _moments(x, rows, is_centred, working)
+    scale = rows.repeated(rsqrt(variance + eps))
     y = rows.deviations(x, centre, working) * scale
     if weight is not None:
         y = y * rows.aligned(weight, working)
@@ -121,10 +156,10 @@ def _norm_pullback(
 
     def summed(terms: Callable[[], Tensor], parameter: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """The weighted mean of each row, and the sum for each feature. An axis common to both is summed once."""
-        shared = tuple([axis for axis in rows.axes if axis not in rows.features])
+        shared = rows.within_features
         for_rows = _sums(terms(), shared)
         for_features = for_rows if shared else terms()
-        means = _sums(weighted(for_rows), tuple([axis for axis in rows.axes if axis not in shared])) / rows.length
+        means = rows.repeated(_sums(weighted(for_rows), rows.across_features) / rows.length)
         if parameter is None:
             return means, None
         sums = _sums(for_features, tuple([axis for axis in rows.not_features if axis not in shared]))
@@ -238,7 +273,9 @@ def group_norm(
     channels = _channels("group_norm", x)
     shape = (x.shape[0], num_groups, group_size("group_norm", channels, num_groups), *x.shape[2:])
     weight, bias = _per_feature("group_norm", x, (channels,), weight=weight, bias=bias)
-    return _normalized("group_norm", x, _Rows(shape, tuple(range(2, len(shape))), (1, 2)), eps, weight, bias)[0]
+    by_feature = order_of(x)[-1] == 1 and 1 < shape[2] < _FEWEST_FOR_LONG_STEPS and prod(shape[3:]) > 1
+    rows = _Rows(shape, tuple(range(2, len(shape))), (1, 2), by_feature)
+    return _normalized("group_norm", x, rows, eps, weight, bias)[0]
 
 
 def group_size(name: str, channels: int, groups: int) -> int:
