@@ -1,7 +1,6 @@
 """Average pooling to a size that does not divide the image's, so that windows differ in length and may overlap."""
 
 from functools import partial, reduce
-from math import prod
 from operator import mul
 
 from portanet.core.dispatch import Op
@@ -10,6 +9,7 @@ from portanet.engines.device import Device
 from portanet.layout import inverse
 from portanet.ops.arithmetic import add, minimum
 from portanet.ops.gathering import take_in_order
+from portanet.ops.images import in_fastest_order
 from portanet.ops.joining import join
 from portanet.ops.logic import where
 from portanet.ops.primitives import (
@@ -47,7 +47,12 @@ uneven_average_pool.derivatives(
 )
 
 
+def _windows(length: int, count: int) -> list[tuple[int, int]]:
+    return [(t * length // count, -(-(t + 1) * length // count)) for t in range(count)]
+
+
 def _bounds(length: int, count: int, device: Device) -> tuple[Tensor, Tensor]:
+    """The starts and stops of `_windows`, on the device."""
     turns = positions(count, device)
     return turns * length // count, ((turns + 1) * length + count - 1) // count
 
@@ -60,12 +65,9 @@ def _window_areas(like: Tensor, lengths: tuple[int, ...], sizes: tuple[int, ...]
 @Op
 def _window_sums(x: Tensor, *, sizes: tuple[int, ...]) -> Tensor:
     """Element i is in window t just if t is in window i of the sums from n back to l, so those are the transpose."""
-    axes = list(enumerate(sizes, x.ndim - len(sizes)))
-    is_shrinking = prod(sizes) <= prod(x.shape[-len(sizes) :])
-    order = order_of(x)  # which the result keeps
+    order, axes = order_of(x), in_fastest_order(x, sizes)  # the result keeps the order in memory
     x = permute(x, axes=order)
-    # The last axis is the slow one, so it takes its turn while the array is small.
-    for axis, count in axes if is_shrinking else axes[::-1]:
+    for axis, count in axes:
         x = _window_sums_along(x, order.index(axis), count)
     return permute(x, axes=inverse(order))
 
@@ -73,13 +75,13 @@ def _window_sums(x: Tensor, *, sizes: tuple[int, ...]) -> Tensor:
 def _window_sums_along(x: Tensor, axis: int, count: int) -> Tensor:
     length = x.shape[axis]
     if count <= min(length, FEW_TAPS):
-        windows = [part(x, axis, slice(t * length // count, -(-(t + 1) * length // count))) for t in range(count)]
+        windows = [part(x, axis, slice(*each)) for each in _windows(length, count)]
         return join([reshape(total(each, axes=(axis,)), kept_shape(x.shape, (axis,))) for each in windows], axis)
-    starts, stops = (along(each, axis, x.ndim) for each in _bounds(length, count, x.device))
     if length <= FEW_TAPS:
-        return reduce(
-            add, [where((starts <= i) & (i < stops), part(x, axis, slice(i, i + 1)), 0) for i in range(length)]
-        )
+        turns = along(positions(count, x.device), axis, x.ndim)
+        reached = [(start <= turns) & (turns < stop) for start, stop in _windows(count, length)]
+        return reduce(add, [where(each, part(x, axis, slice(i, i + 1)), 0) for i, each in enumerate(reached)])
+    starts, stops = _bounds(length, count, x.device)
     places = reshape(starts, (count, 1)) + positions(-(-length // count) + 1, x.device)
     is_inside = reshape(places < reshape(stops, (count, 1)), places.shape + (1,) * (x.ndim - 1 - axis))
     return total(where(is_inside, take_in_order(x, minimum(places, length - 1), axis=axis), 0), axes=(axis + 1,))

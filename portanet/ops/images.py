@@ -1,22 +1,26 @@
 """Resampling of images."""
 
 from collections.abc import Sequence
-from math import prod
+from math import floor, prod
 
 from portanet.core.dispatch import Op
 from portanet.core.tensor import Tensor
 from portanet.dtypes import int64, uint64
 from portanet.errors import ArgumentError, ShapeError
-from portanet.layout import Shape, inverse, with_length
+from portanet.layout import Layout, Shape, inverse, with_length
+from portanet.ops import rounding
 from portanet.ops.arithmetic import clip, maximum, minimum
-from portanet.ops.gathering import add_at, take_in_order
+from portanet.ops.gathering import add_at, take_checked, take_in_order
 from portanet.ops.logic import where
 from portanet.ops.operands import as_shape, as_tensor, require
 from portanet.ops.operation import operation
 from portanet.ops.pointwise import FLOATS, NUMBERS
 from portanet.ops.primitives import along, broadcast, cast, permute, positions, reshape, total, zero
+from portanet.ops.windows import sum_of_taps
 
 _RANKS = {"nearest": (4, 5), "bilinear": (4,), "bicubic": (4,), "trilinear": (5,)}
+# Along an axis of up to so many results, float32 rounding moves no place by as much as this part of a step.
+_MOST_READERS_FOUND, _SLACK = 1 << 16, 1 / 16
 _SHARPNESS = -0.75  # the parameter a of Keys's cubic convolution, as PyTorch and OpenCV set it
 
 
@@ -51,6 +55,12 @@ def _nearest(x: Tensor, *, size: Shape) -> Tensor:
     return x
 
 
+def in_fastest_order(x: Tensor, size: Shape) -> list[tuple[int, int]]:
+    """Each axis to resample, and its new length. The last is slow, so it takes its turn while the array is small."""
+    axes = list(enumerate(size, x.ndim - len(size)))
+    return axes if prod(size) <= prod(x.shape[-len(size) :]) else axes[::-1]
+
+
 @Op
 def _neighbours(like: Tensor, *, old: int, new: int) -> list[Tensor]:
     """The pixels on either side of each new centre, and how far it is past the first, in units of 1 / (2·new)."""
@@ -60,31 +70,61 @@ def _neighbours(like: Tensor, *, old: int, new: int) -> list[Tensor]:
 
 
 @Op
-def lerp_along(x: Tensor, first: Tensor, second: Tensor, weight: Tensor, *, axis: int) -> Tensor:
+def lerp_along(
+    x: Tensor, first: Tensor, second: Tensor, weight: Tensor, *, axis: int, step: float, centre: float
+) -> Tensor:
     """(1 − weight[i]) · x[..., first[i], ...] + weight[i] · x[..., second[i], ...].
 
-    Between equal pixels the result is exactly that value, even an infinite one.
+    Those are the pixels on either side of the place (i + centre) · step − centre, or at an edge, the nearest. Between
+    equal pixels the result is exactly that value, even an infinite one.
     """
     before, after = (take_in_order(x, each, axis=axis) for each in (first, second))
     weight = along(weight, axis, x.ndim)
     return where((weight == 0) | (before == after), before, (1 - weight) * before + weight * after)
 
 
+def _readers(
+    first: Tensor, second: Tensor, weight: Tensor, length: int, step: float, centre: float
+) -> tuple[Tensor, Tensor]:
+    """The results of `lerp_along` that may read each pixel, and its weights in them. Both are (taps, length)."""
+    count, pixels = len(first), positions(length, first.device)
+    taps = min(floor(2 / step + 2 * _SLACK) + 1, count) if step else count
+    lowest = (cast(pixels, weight.dtype) + (centre - 1)) * (1 / step if step else 0) - (centre + _SLACK)
+    readers = clip(cast(rounding.ceil(lowest), int64), 0, count - taps) + along(positions(taps, first.device), 0, 2)
+    before, after, share = (take_in_order(each, readers, axis=0) for each in (first, second, weight))
+    return readers, where(before == pixels, 1 - share, 0) + where(after == pixels, share, 0)
+
+
+def _gathered_from(grad: Tensor, readers: Tensor, weights: Tensor, axis: int) -> Tensor:
+    before, after = (1,) * axis, (1,) * (grad.ndim - 1 - axis)
+
+    def term(places: Tensor, shares: Tensor) -> Tensor:
+        found = take_checked(grad, reshape(places, places.shape[axis : places.ndim - len(after)]), axis=axis)
+        return where(shares == 0, 0, found * shares)
+
+    tables = [reshape(each, before + each.shape + after) for each in (readers, weights)]
+    return sum_of_taps(term, *tables, axes=(axis,), gathers=True)
+
+
 @Op
 def _lerp_gradient(
-    grad: Tensor, first: Tensor, second: Tensor, weight: Tensor, *, axis: int, length: int, order: tuple[int, ...]
+    grad: Tensor, first: Tensor, second: Tensor, weight: Tensor, *, like: Layout, axis: int, step: float, centre: float
 ) -> Tensor:
-    grad, axis = permute(grad, axes=order), order.index(axis)
-    sums = zero(grad, with_length(grad.shape, axis, length))
-    for pixels, share in (first, 1 - weight), (second, weight):
-        places = broadcast(along(pixels, axis, grad.ndim), grad.shape)
-        sums = add_at(sums, places, grad * along(share, axis, grad.ndim), axis=axis)
-    return permute(sums, axes=inverse(order))
+    """Each pixel gathers from its readers, if it can tell which they are. That takes fewer passes than a scatter."""
+    grad, length, axis = permute(grad, axes=like.order), like.shape[axis], like.order.index(axis)
+    if len(first) <= _MOST_READERS_FOUND:
+        sums = _gathered_from(grad, *_readers(first, second, weight, length, step, centre), axis)
+    else:
+        sums = zero(grad, with_length(grad.shape, axis, length))
+        for pixels, share in (first, 1 - weight), (second, weight):
+            places = broadcast(along(pixels, axis, grad.ndim), grad.shape)
+            sums = add_at(sums, places, grad * along(share, axis, grad.ndim), axis=axis)
+    return permute(sums, axes=inverse(like.order))
 
 
 lerp_along.derivatives(
-    x=lambda grad, first, second, weight, like, axis: _lerp_gradient(
-        grad, first, second, weight, axis=axis, length=like.layout.shape[axis], order=like.layout.order
+    x=lambda grad, first, second, weight, like, axis, step, centre: _lerp_gradient(
+        grad, first, second, weight, like=like.layout, axis=axis, step=step, centre=centre
     ),
     first=None,
     second=None,
@@ -95,9 +135,10 @@ lerp_along.derivatives(
 @Op
 def _linear(x: Tensor, *, size: Shape) -> Tensor:
     result = cast(x, x.dtype.arithmetic)
-    for axis, length in enumerate(size, 2):
+    for axis, length in in_fastest_order(x, size):
         first, second, distance = _neighbours.several(zero(result, ()), old=x.shape[axis], new=length)
-        result = lerp_along(result, first, second, distance / (2 * length), axis=axis)
+        weight, step = distance / (2 * length), x.shape[axis] / length
+        result = lerp_along(result, first, second, weight, axis=axis, step=step, centre=0.5)
     return cast(result, x.dtype)
 
 

@@ -1,8 +1,10 @@
 """Sliding windows as strided views (unfold), and their transpose (fold, or col2im), for convolution and pooling."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import reduce
 from itertools import product
-from math import gcd
+from math import gcd, prod
+from operator import add
 from typing import NamedTuple, TypeAlias
 
 from portanet.compiler import nodes
@@ -10,8 +12,9 @@ from portanet.compiler.nodes import Node
 from portanet.core.dispatch import Op, Primitive, View
 from portanet.core.tensor import Tensor
 from portanet.core.transfer import literal
+from portanet.engines.optional_specs import GatherMapSpec
 from portanet.layout import Layout, contiguous, with_length
-from portanet.ops.primitives import cast, insert, part, ranges_of, reshape, select, zero
+from portanet.ops.primitives import cast, insert, part, ranges_of, reshape, select, total, zero
 
 FEW_TAPS = 9
 """So many are combined one by one. That is a map, which fuses, and vectorises where so short a reduction would not."""
@@ -62,6 +65,14 @@ def each_tap(windows: Tensor, axes: tuple[int, ...]) -> list[Tensor]:
         for axis, length in enumerate(windows.shape)
     ]
     return [reshape(select(windows, ranges=ranges), shape) for ranges in product(*choices)]
+
+
+def sum_of_taps(term: Callable[..., Tensor], *operands: Tensor, axes: tuple[int, ...], gathers: bool = False) -> Tensor:
+    """Σ term(*operands) over `axes`. A few taps are a map, unless `term` `gathers` and the engine cannot fuse that."""
+    can_fuse = not gathers or GatherMapSpec in operands[0].device.info.optional_families
+    if can_fuse and 0 < prod(operands[0].shape[axis] for axis in axes) <= FEW_TAPS:
+        return reduce(add, map(term, *[each_tap(each, axes) for each in operands]))
+    return total(term(*operands), axes=axes)
 
 
 def _crop_or_pad(x: Tensor, frames: Sequence[tuple[int, int]], padding: float) -> Tensor:

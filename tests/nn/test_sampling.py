@@ -1,5 +1,7 @@
 """Sampling at the points of a grid, and cubic resizing, against PyTorch."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -74,3 +76,26 @@ def test_resize_is_pytorchs_interpolation(torch, mode, old, new):
 def test_the_gradient_of_a_channels_last_image_lies_as_it_does(function):
     x = pn.randn((2, 5, 7, 3)).permute(0, 3, 1, 2)
     assert order_of(pn.grad(lambda x: function(x).sum())(x)) == order_of(x)
+
+
+@each_alignment
+def test_the_gradient_of_linear_interpolation_is_its_transpose(align_corners):
+    for old, new in [(1, 5), (5, 1), (2, 41), (3, 9), (7, 7), (7, 8), (8, 16), (13, 5), (40, 3)]:
+        options = [{"size": new}, {"scale_factor": (new + 0.9) / old}]
+        for each in options:
+            resampled = partial(F.interpolate, mode="linear", align_corners=align_corners, **each)
+            matrix = resampled(pn.eye(old)[None])[0]
+            _, pull_back = pn.vjp(resampled, pn.zeros((1, new, old)))
+            assert_allclose(pull_back(pn.eye(new)[None])[0][0], matrix.T, atol=1e-6)
+
+
+@pytest.mark.parametrize(("old", "new"), [(43_691, 65_536), (65_537, 65_535), (700_003, 900_001)])
+def test_no_gradient_is_lost_where_places_are_rounded(old, new):
+    out, pull_back = pn.vjp(partial(F.interpolate, size=new, mode="linear"), pn.zeros((1, 1, old)))
+    assert_allclose(pull_back(pn.ones_like(out))[0].numpy().sum(dtype=np.float64), new, atol=1e-3, rtol=0)
+
+
+def test_an_infinite_cotangent_reaches_only_the_pixels_that_were_read():
+    _, pull_back = pn.vjp(partial(F.interpolate, size=12, mode="linear"), pn.zeros((1, 1, 6)))
+    (gradient,) = pull_back(pn.where(pn.arange(12) == 5, np.inf, 0.0)[None, None])
+    assert gradient[0, 0].tolist() == [0, 0, np.inf, np.inf, 0, 0]

@@ -6,7 +6,7 @@ Each point is a weighted sum of the pixels around it, its taps.
 from collections.abc import Sequence
 from functools import reduce
 from math import prod
-from operator import add, and_, mul
+from operator import and_, mul
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 from portanet.core.dispatch import Op
@@ -25,7 +25,7 @@ from portanet.ops.operands import as_shape, as_tensor, require, unify
 from portanet.ops.operation import operation
 from portanet.ops.pointwise import FLOATS
 from portanet.ops.primitives import along, broadcast, cast, part, positions, reshape, total, zero
-from portanet.ops.windows import FEW_TAPS, each_tap
+from portanet.ops.windows import sum_of_taps
 
 __all__ = ["affine_grid", "grid_sample"]
 
@@ -138,18 +138,23 @@ class _Taps:
         self._is_inside = reduce(and_, [axis.is_inside for axis in self.axes])
 
     def read(self, x: Tensor) -> Tensor:
-        found = gather(cast(reshape(x, self._flat), self._wide), self._indices, axis=2)
-        return where(self._is_inside, reshape(found, self.shape), 0)
+        return self._values(x, reshape(self._indices, self.shape), self._is_inside)
 
     def interpolate(self, x: Tensor) -> Tensor:
-        """The sum of the taps' values times their weights. With few taps it is a map, which gathers can join."""
-        if not 1 < self.shape[2] <= FEW_TAPS:
-            return total(self.read(x) * self.weights(), axes=(2,))
-        pixels = cast(reshape(x, self._flat), self._wide)
+        """The sum of the taps' values times their weights."""
+        if self.shape[2] == 1:
+            return self.read(x)
+
+        def term(indices: Tensor, is_inside: Tensor, weights: Tensor) -> Tensor:
+            return self._values(x, indices, is_inside) * weights
+
         parts = reshape(self._indices, self.shape), self._is_inside, self.weights()
-        taps = zip(*[each_tap(broadcast(each, self.shape), (2,)) for each in parts], strict=True)
-        terms: list[Tensor] = [where(inside, gather(pixels, at, axis=2), 0) * weight for at, inside, weight in taps]
-        return reduce(add, terms)
+        return sum_of_taps(term, *[broadcast(each, self.shape) for each in parts], axes=(2,), gathers=True)
+
+    def _values(self, x: Tensor, indices: Tensor, is_inside: Tensor) -> Tensor:
+        flat = reshape(indices, (*indices.shape[:2], prod(indices.shape[2:])))
+        found = gather(cast(reshape(x, self._flat), self._wide), flat, axis=2)
+        return where(is_inside, reshape(found, indices.shape), 0)
 
     def add_up(self, values: Tensor) -> Tensor:
         """The transpose of `read`, as (batch, channels, pixels)."""

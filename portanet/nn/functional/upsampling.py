@@ -12,7 +12,7 @@ from portanet.layout import Shape
 from portanet.nn.functional.activations import widened
 from portanet.ops.arithmetic import maximum, minimum
 from portanet.ops.gathering import take_in_order
-from portanet.ops.images import cubic_taps, lerp_along, weighted_taps
+from portanet.ops.images import cubic_taps, in_fastest_order, lerp_along, weighted_taps
 from portanet.ops.operands import as_integers, as_real, as_tensor, is_several, require
 from portanet.ops.operation import operation
 from portanet.ops.pointwise import FLOATS
@@ -122,9 +122,10 @@ def _linear_taps(like: Tensor, *, old: int, new: int, step: float, centre: float
 @Op
 def _linear(x: Tensor, *, lengths: Shape, steps: tuple[float, ...], centre: float) -> Tensor:
     result = widened(x)
-    for axis, (length, step) in enumerate(zip(lengths, steps, strict=True), 2):
+    for axis, length in in_fastest_order(x, lengths):
+        step = steps[axis - 2]
         taps = _linear_taps.several(zero(result, ()), old=x.shape[axis], new=length, step=step, centre=centre)
-        result = lerp_along(result, *taps, axis=axis)
+        result = lerp_along(result, *taps, axis=axis, step=step, centre=centre)
     return cast(result, x.dtype)
 
 
