@@ -14,6 +14,7 @@ from portanet.compiler.rows import RowDomain, RowGroup
 from portanet.dtypes import DType, int64
 from portanet.engines.optional_specs import (
     ContractionSpec,
+    DepthwiseSpec,
     GatherMapSpec,
     Lookup,
     PaddedContractionSpec,
@@ -278,10 +279,22 @@ def _reduced_last(
     return kept, reduced, [first + second for first, second in zip_longest(outer, inner, fillvalue=())]
 
 
+def _with_long_rows(shape: Shape, axis: int, *operands: Operand) -> tuple[Shape, Sequence[Operand]]:
+    """Coalesce the axes after a gather's or a scatter's own."""
+    start = axis + 1
+    if len(shape) - start < 2:
+        return shape, operands
+    row, strides = coalesce(shape[start:], [each.strides[start:] for each in operands])
+    pairs = zip(operands, strides, strict=True)
+    return shape[:start] + row, [replace(each, strides=each.strides[:start] + last) for each, last in pairs]
+
+
 def _matmul_spec(op: ops.MatmulOp, a: Operand, b: Operand, epilogue: ScalarProgram) -> KernelSpec:
     """Coalesce the axes of the batch, the rows, the depth and the columns. One of each is a plain matrix product."""
-    if op.winograd:
-        return WinogradSpec(a, b, *op.winograd, epilogue)
+    if isinstance(op.convolution, ops.Winograd):
+        return WinogradSpec(a, b, *op.convolution, epilogue)
+    if isinstance(op.convolution, ops.Depthwise):
+        return DepthwiseSpec(a, b, *op.convolution, epilogue)
     if op.quantization:
         format, is_along_depth = op.quantization
         a = replace(a, strides=(0, a.strides[0], 1))

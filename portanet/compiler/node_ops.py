@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from portanet.dtypes import DType
+from portanet.engines.axis_specs import Sliding
 from portanet.engines.block_formats import BlockFormat
 from portanet.engines.optional_specs import Bound
 from portanet.engines.scalar import Constant, Reduction
@@ -97,6 +98,15 @@ class Winograd(NamedTuple):
     is_gradient: bool
 
 
+class Depthwise(NamedTuple):
+    """How each column of a product has its own first operand, the windows of a channel: see `DepthwiseSpec`."""
+
+    images: Shape
+    down: Sliding
+    across: Sliding
+    band: int | None
+
+
 @dataclass(frozen=True)
 class MatmulOp:
     rows: Shape
@@ -104,7 +114,7 @@ class MatmulOp:
     columns: Shape
     padding: Padding | None
     quantization: Quantization | None = None
-    winograd: Winograd | None = None
+    convolution: Winograd | Depthwise | None = None
 
 
 @dataclass(frozen=True)

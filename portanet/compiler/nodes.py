@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from portanet.compiler import node_ops as ops
 from portanet.dtypes import DType, bool_, int32, int64
+from portanet.engines.axis_specs import Sliding
 from portanet.engines.faults import Fault
 from portanet.engines.scalar import Constant, Reduction
 from portanet.engines.specs import KernelSpec, identity
@@ -204,8 +205,18 @@ def winograd(images: Node, b: Node, *, windows: Shape, padding: Shape, is_gradie
     form = ops.Winograd(images.shape[-4:], windows, padding, is_gradient)
     places, taps = (form.images[0], *windows), (3, 3, form.images[-1])
     rows, depth = (taps, places) if is_gradient else (places, taps)
-    op = ops.MatmulOp(rows, depth, b.shape[-1:], None, winograd=form)
+    op = ops.MatmulOp(rows, depth, b.shape[-1:], None, convolution=form)
     return _computed(op, b.dtype, (*b.shape[:-4], prod(rows), b.shape[-1]), (in_memory(images), in_memory(b)))
+
+
+def depthwise(images: Node, b: Node, *, down: Sliding, across: Sliding, band: int | None) -> Node:
+    """The sums of a `DepthwiseSpec`, in the arithmetic dtype."""
+    *batch, count, _, _, channels = images.shape
+    rows, depth = (count, down.windows, across.windows), (down.taps, across.taps)
+    if band:
+        rows, depth = (-(-count * down.windows // band), *depth), (band, across.windows)
+    op = ops.MatmulOp(rows, depth, (channels,), None, convolution=ops.Depthwise(images.shape[-4:], down, across, band))
+    return _computed(op, images.dtype.arithmetic, (*batch, prod(rows), channels), (in_memory(images), in_memory(b)))
 
 
 def gather(source: Node, indices: Node, axis: int) -> Node:

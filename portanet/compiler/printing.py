@@ -98,7 +98,7 @@ def _parameters(node: Node) -> list[str]:
             return []
         case ops.MatmulOp(quantization=ops.Quantization(format, is_transposed)):
             return [format.name + " transposed" * is_transposed]
-        case ops.MatmulOp(winograd=ops.Winograd() as form):
+        case ops.MatmulOp(convolution=ops.Winograd() | ops.Depthwise() as form):
             return [str(form)]
         case ops.KernelOp(build, results, parts):
             arrays = [(each.dtype, each.layout) for each in node.inputs]

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from portanet.dtypes import DType
+from portanet.engines.axis_specs import Sliding
 from portanet.engines.block_formats import BlockFormat
 from portanet.engines.scalar import Operand, ScalarProgram
 from portanet.engines.specs import KernelSpec
@@ -148,6 +149,31 @@ class WinogradSpec(KernelSpec):
     windows: Shape
     padding: Shape
     is_gradient: bool
+    epilogue: ScalarProgram
+
+    @property
+    def dtype(self) -> DType:
+        return self.a.dtype.arithmetic
+
+
+@dataclass(frozen=True, slots=True)
+class DepthwiseSpec(KernelSpec):
+    """A convolution of floats in which each channel has one filter, or the filters' gradient, and then an epilogue.
+
+    `a` is (*batch, *images), and `images` is (count, height, width, channels). A tap outside the image is zero. `b` is
+    the filters, (*batch, down.taps, across.taps, channels). `epilogue.shape` is (*batch, count · windows, channels).
+
+    With a `band`, it is the gradient. `b` is then the cotangents, (*batch, count, down.windows, across.windows,
+    channels). Their rows, through all the images, are cut into bands of so many, of which the last may be shorter.
+    Each band has its own sums, and `epilogue.shape` is (*batch, bands · taps, channels).
+    """
+
+    a: Operand
+    b: Operand
+    images: Shape
+    down: Sliding
+    across: Sliding
+    band: int | None
     epilogue: ScalarProgram
 
     @property

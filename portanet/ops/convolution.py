@@ -10,16 +10,16 @@ a few contiguous runs, and the ops after a convolution vectorise over channels h
 """
 
 from collections.abc import Iterator
-from functools import partial, reduce
+from functools import partial
 from itertools import product
 from math import gcd, prod
-from operator import add
 
 from portanet.compiler import nodes
 from portanet.core.dispatch import Op, Primitive
 from portanet.core.tensor import Tensor
 from portanet.dtypes import float32
-from portanet.engines.optional_specs import ContractionSpec, PaddedContractionSpec, WinogradSpec
+from portanet.engines.axis_specs import Sliding
+from portanet.engines.optional_specs import ContractionSpec, DepthwiseSpec, PaddedContractionSpec, WinogradSpec
 from portanet.layout import Axes, inverse
 from portanet.ops.primitives import (
     along,
@@ -36,9 +36,10 @@ from portanet.ops.primitives import (
     zero,
 )
 from portanet.ops.products import Windows, contract, contract_padded
-from portanet.ops.windows import FEW_TAPS, Stencil, Stencils, each_tap, slide, unslide
+from portanet.ops.windows import Stencil, Stencils, slide, sum_of_taps, unslide
 
 _FEWEST_CHANNELS_FOR_PHASES, _MOST_PHASES = 16, 8  # or col2im, which has one wide product, is faster
+_WINDOWS_IN_A_BAND = 256  # of a depthwise gradient, whose pixels then stay in a cache from tap to tap
 
 
 def weight_order(ndim: int) -> Axes:
@@ -49,10 +50,13 @@ def weight_order(ndim: int) -> Axes:
 @Op
 def convolve(x: Tensor, weight: Tensor, bias: Tensor, *, stencils: Stencils, groups: int) -> Tensor:
     """y, with a bias for each feature."""
-    count, shape = len(stencils), (x.shape[0], *[stencil.windows for stencil in stencils], weight.shape[0])
+    shape = (x.shape[0], *[stencil.windows for stencil in stencils], weight.shape[0])
     if groups > 1 and weight.shape[1] == 1:
-        y = reshape(_depthwise(_patches(x, stencils, groups), _filters(weight, groups), count), shape)
-        y = cast(y + cast(bias, y.dtype), x.dtype)
+        if _suits_depthwise_kernel(x, len(weight), stencils, groups):
+            y = _by_depthwise_kernel(x, weight, stencils, is_gradient=False)
+        else:
+            y = _depthwise(_patches(x, stencils, groups), _filters(weight, groups), len(stencils))
+        y = cast(reshape(y, shape) + cast(bias, y.dtype), x.dtype)
     else:
         y = _multiply_patches(x, weight, stencils, groups)
         # The bias is added in the product's kernel, so that a half-precision sum is rounded once.
@@ -74,11 +78,8 @@ def convolve_transposed(y: Tensor, weight: Tensor, bias: Tensor, *, stencils: St
         return convolve(y, flipped_weight, bias, stencils=tuple(map(_reversed, stencils)), groups=groups)
 
     overlaps = any(stencil.taps > stencil.stride for stencil in stencils)
-    if (
-        overlaps
-        and group_channels >= _FEWEST_CHANNELS_FOR_PHASES
-        and prod(each.stride for each in stencils) <= _MOST_PHASES
-    ):
+    is_wide = group_channels >= _FEWEST_CHANNELS_FOR_PHASES or group_channels == 1 < groups  # depthwise: no product
+    if overlaps and is_wide and prod(each.stride for each in stencils) <= _MOST_PHASES:
         return _phase_by_phase(y, weight, bias, stencils, groups)
 
     # A matrix product gives each window's contribution to each tap. col2im sums those, and only then are they rounded.
@@ -119,7 +120,9 @@ def _correlate(x: Tensor, y: Tensor, *, stencils: Stencils, groups: int) -> Tens
     count, pixels = len(stencils), _pixels(y, groups)
     places, within = range(1, 2 + count), range(2 + count, 3 + 2 * count)
     pixels = reshape(pixels, (groups, x.shape[0], *[stencil.windows for stencil in stencils], pixels.shape[-1]))
-    if groups > 1 and x.shape[1] == groups:
+    if _suits_depthwise_kernel(x, y.shape[1], stencils, groups):
+        weight = cast(_by_depthwise_kernel(x, y, stencils, is_gradient=True), x.dtype)
+    elif groups > 1 and x.shape[1] == groups:
         spaced = reshape(pixels, (*pixels.shape[:-1], *(1,) * count, pixels.shape[-1]))
         weight = cast(_summed_products(_patches(x, stencils, groups), spaced, tuple(places)), x.dtype)
     elif _suits_winograd(x, y.shape[1], stencils, groups):
@@ -180,6 +183,28 @@ def _contract_patches(x: Tensor, stencils: Stencils, groups: int, axes: Axes, b:
     return contract_padded(x, b, windows=windows.permute(axes), row_axes=1 + count, depth_axes=1 + count)
 
 
+def _suits_depthwise_kernel(x: Tensor, features: int, stencils: Stencils, groups: int) -> bool:
+    has_kernel = DepthwiseSpec in x.device.info.optional_families and x.dtype.is_float and x.size > 0
+    return has_kernel and len(stencils) <= 2 and x.shape[1] == features == groups > 1
+
+
+_depthwise_sums = Primitive(nodes.depthwise).batched_as_it_is()
+
+
+def _by_depthwise_kernel(x: Tensor, b: Tensor, stencils: Stencils, *, is_gradient: bool) -> Tensor:
+    """(windows, channels) if `b` is the weight, or if it is the cotangent, (taps, channels)."""
+    channels, (down, across) = x.shape[1], (Stencil(1, 1, 1), *stencils)[-2:]  # a signal is an image of one row
+    images = reshape(_as_pixels(x), (len(x), down.length, across.length, channels))
+    sliding = {"down": Sliding(*down[1:]), "across": Sliding(*across[1:])}
+    if not is_gradient:
+        filters = permute(arranged(b, weight_order(b.ndim)), axes=weight_order(b.ndim))
+        return _depthwise_sums(images, reshape(filters, (down.taps, across.taps, channels)), **sliding, band=None)
+    taps, cotangents = down.taps * across.taps, reshape(_as_pixels(b), (len(b), down.windows, across.windows, channels))
+    band = -(-max(_WINDOWS_IN_A_BAND, 8 * taps) // across.windows)  # so that the bands' sums take little memory
+    sums = _depthwise_sums(images, cotangents, **sliding, band=band)
+    return total(reshape(sums, (len(sums) // taps, taps, channels)), axes=(0,))
+
+
 def _depthwise(patches: Tensor, filters: Tensor, count: int) -> Tensor:
     """With one channel a group there is no matrix to multiply: it is a sum over the taps, for vectors of channels."""
     spaced = reshape(filters, (filters.shape[0], *(1,) * (1 + count), *filters.shape[1:-2], filters.shape[-1]))
@@ -190,10 +215,7 @@ def _summed_products(a: Tensor, b: Tensor, axes: Axes) -> Tensor:
     """Σ a · b over `axes` in wide arithmetic, for operands that broadcast, with the groups moved last but one."""
     order, shape = (*range(1, a.ndim - 1), 0, a.ndim - 1), (*a.shape[:-1], b.shape[-1])
     a, b = [permute(broadcast(each, shape), axes=order) for each in (a, b)]
-    axes = tuple([axis - 1 for axis in axes])
-    if 0 < prod(a.shape[axis] for axis in axes) <= FEW_TAPS:
-        return reduce(add, map(_wide_product, each_tap(a, axes), each_tap(b, axes)))
-    return total(_wide_product(a, b), axes=axes)
+    return sum_of_taps(_wide_product, a, b, axes=tuple([axis - 1 for axis in axes]))
 
 
 def _wide_product(a: Tensor, b: Tensor) -> Tensor:
@@ -212,6 +234,11 @@ def _channels_last(x: Tensor) -> Tensor:
     return arranged(x, (0, *range(2, x.ndim), 1))
 
 
+def _as_pixels(x: Tensor) -> Tensor:
+    """(batch, *lengths, channels), contiguous."""
+    return permute(_channels_last(x), axes=(0, *range(2, x.ndim), 1))
+
+
 def _channels_first(x: Tensor) -> Tensor:
     return permute(x, axes=(0, x.ndim - 1, *range(1, x.ndim - 1)))
 
@@ -224,7 +251,7 @@ def _patches(x: Tensor, stencils: Stencils, groups: int) -> Tensor:
 
 def _pixels(y: Tensor, groups: int) -> Tensor:
     """(groups, batch · windows, features / groups)."""
-    pixels = permute(_channels_last(y), axes=(0, *range(2, y.ndim), 1))
+    pixels = _as_pixels(y)
     return permute(reshape(pixels, (prod(pixels.shape[:-1]), groups, y.shape[1] // groups)), axes=(1, 0, 2))
 
 

@@ -89,6 +89,13 @@ def channels_last_convolutions() -> None:
 
 
 @exercise
+def depthwise_convolutions() -> None:
+    """The last strip of windows is ragged, and a stride gives the image's gradient in phases."""
+    strided = partial(F.conv2d, stride=(1, 2), padding=1, groups=5)
+    compare(partial(with_gradients, strided), *whole_numbers((2, 5, 3, 9), (5, 1, 2, 3)))
+
+
+@exercise
 def winograd_convolutions() -> None:
     """The last vectors of channels and of features are ragged, and so are the last patches."""
 

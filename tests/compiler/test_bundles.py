@@ -14,6 +14,7 @@ from portanet.engines import (
     AttentionDropoutSpec,
     BundleSpec,
     ContractionSpec,
+    DepthwiseSpec,
     Kernel,
     MatmulSpec,
     PaddedContractionSpec,
@@ -157,6 +158,7 @@ def test_a_subclass_still_sees_the_specs_that_it_replaces(emulating, method):
     withheld = emulating().info.optional_families - device.info.optional_families
     assert withheld == {
         BundleSpec,
+        DepthwiseSpec,
         PaddedContractionSpec,
         QuantizedMatmulSpec,
         AttentionDropoutSpec,

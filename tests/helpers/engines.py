@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+from numpy.testing import assert_array_equal
 
 import portanet as pn
 from portanet.engines import Combine, Evaluator, Kernel, RowSpec
@@ -45,3 +46,14 @@ def on_schedule(schedule):
     engine = OpenCLEngine(pn.asarray(0).device.engine.device)
     engine._schedule = replace(schedule, max_group_size=min(schedule.max_group_size, engine.device.max_work_group_size))
     return use(engine)
+
+
+def kernels_if_as_on_the_host(function, *arrays, run=lambda function: function):
+    """Asserts that the results equal the `cpu` engine's, and gives the family of each kernel that made them."""
+    with pn.use_engine("cpu"):
+        expected = function(*map(pn.asarray, arrays))
+    with pn.profile() as profile:
+        results = run(function)(*map(pn.asarray, arrays))
+    for result, right in zip(results, expected, strict=True):
+        assert_array_equal(result.numpy(), right.numpy())
+    return [each.name.partition("_")[0] for each in profile.kernels]

@@ -4,13 +4,14 @@ from itertools import compress
 from math import prod
 
 from portanet.engines import optional_specs as optional
-from portanet.engines.axis_specs import PoolSpec, ScanSpec, SortSpec
+from portanet.engines.axis_specs import PoolSpec, ScanSpec, Sliding, SortSpec
 from portanet.engines.codegen.products import nests_of
 from portanet.engines.scalar import ScalarProgram
 from portanet.engines.specs import GatherSpec, KernelSpec, MapSpec, MatmulSpec, ReduceSpec, ScatterSpec
 from portanet.layout import Shape, Strides, reach, with_length
 
 _SAFE_IN_32_BITS = 1 << 30  # leaves room for rounding up to whole groups
+_MOST_WINDOWS_AT_ONCE = 16  # a ragged last strip of them reaches past the image
 
 
 def fits_32_bits(spec: KernelSpec) -> bool:
@@ -63,15 +64,21 @@ def _largest_index(spec: KernelSpec) -> int:
             arrays = [(shape, source.strides), (with_length(shape, axis, shape[axis] + include_initial), out.strides)]
         case PoolSpec(shape, down, across, images, pooled):
             winners = getattr(spec, "winners", None) or pooled
-            spans = [((each.windows + 1, each.taps + 1), (each.stride, each.dilation)) for each in (down, across)]
-            arrays = [
-                (shape, images.strides),
-                *[(spec.pooled_shape, each.strides) for each in (pooled, winners)],
-                *spans,
-            ]
+            arrays = [(shape, images.strides), *[(spec.pooled_shape, each.strides) for each in (pooled, winners)]]
+            arrays += _spans(down, across)
+        case optional.DepthwiseSpec(a, b, shape, down, across, band, epilogue):
+            programs, batch = [epilogue], epilogue.shape[:-2]
+            places = (shape[0], down.windows, across.windows) if band else (down.taps, across.taps)
+            arrays = [(batch + shape, a.strides), ((*batch, *places, shape[-1]), b.strides)]
+            arrays += _spans(down, across._replace(windows=across.windows + _MOST_WINDOWS_AT_ONCE))
     arrays += [(program.shape, strides[: len(program.shape)]) for program in programs for strides in program.strides()]
     sizes = [prod(program.shape) for program in programs] + [prod(shape) for shape, _ in arrays]
     return max(sizes + [reach(shape, strides) for shape, strides in arrays])
+
+
+def _spans(*slidings: Sliding) -> list[tuple[Shape, Strides]]:
+    """The places of the taps, with the padding."""
+    return [((each.windows + 1, each.taps + 1), (each.stride, each.dilation)) for each in slidings]
 
 
 def _attention_arrays(spec: optional.AttentionSpec | optional.AttentionGradientSpec) -> list[tuple[Shape, Strides]]:

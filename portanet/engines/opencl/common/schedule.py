@@ -19,6 +19,7 @@ from portanet.engines.optional_specs import (
     AttentionSpec,
     CholeskySpec,
     ContractionSpec,
+    DepthwiseSpec,
     PaddedContractionSpec,
     QuantizedMatmulSpec,
     RowSpec,
@@ -44,7 +45,7 @@ class OpenCLSchedule(codegen.Schedule[KernelSource]):
     def families(self) -> frozenset[type[KernelSpec]]:
         """The optional kernel families that it writes."""
         attention = AttentionSpec, AttentionGradientSpec, AttentionDropoutSpec
-        products, triangles = (ContractionSpec, QuantizedMatmulSpec), (CholeskySpec, TriangularSolveSpec)
+        products, triangles = (ContractionSpec, DepthwiseSpec, QuantizedMatmulSpec), (CholeskySpec, TriangularSolveSpec)
         return frozenset({RowSpec, SortSpec, ScanSpec, *products, *attention, *triangles, *pooling.FAMILIES})
 
     def kernels(self, spec: KernelSpec) -> tuple[list[KernelSource], int]:

@@ -1,12 +1,12 @@
 """The schedule for CPU devices: a few large work-items, each a thread, and explicit vectors."""
 
 from dataclasses import dataclass, replace
-from math import isqrt, prod
+from math import gcd, isqrt, prod
 
 from portanet import settings
 from portanet.engines.axis_specs import PoolSpec, ScanSpec, SortSpec
 from portanet.engines.codegen import Body, KernelWriter, Pass, Point, Rows, can_vectorize, walk
-from portanet.engines.opencl.common import pooling
+from portanet.engines.opencl.common import depthwise, pooling
 from portanet.engines.opencl.common.attention import AnyAttentionSpec, with_lengths
 from portanet.engines.opencl.common.dialect import OpenCLDialect
 from portanet.engines.opencl.common.matmul import Product
@@ -30,6 +30,7 @@ from portanet.engines.opencl.cpu.rows import (
 )
 from portanet.engines.optional_specs import (
     AttentionSpec,
+    DepthwiseSpec,
     GatherMapSpec,
     LuSpec,
     QuantizedMatmulSpec,
@@ -90,6 +91,8 @@ class CpuSchedule(OpenCLSchedule):
                 return [self.for_each(spec, *maps.with_lookups(spec), vectorize=can_vectorize(program))], 0
             case WinogradSpec():
                 return winograd.kernels(self, spec)
+            case DepthwiseSpec():
+                return [self._depthwise(spec)], 0
             case SortSpec():
                 return sort.kernels(self, spec)
             case ScanSpec():
@@ -155,6 +158,15 @@ class CpuSchedule(OpenCLSchedule):
             lanes = self._lanes_across(spec, width, size) if width >= _NARROWEST_VECTOR else 1
             return self._walk(spec, self.writer(spec), *maps.by_whole_rows(program, lanes), 1, width)
         return None
+
+    def _depthwise(self, spec: DepthwiseSpec) -> KernelSource:
+        size, channels = prod(spec.images), spec.images[-1]
+        prefetches = size > self.most_cached // _CACHE_PER_OPERAND and not spec.sizes_vary
+        shape, body = depthwise.loop(spec, max(self.lanes // 2, 4), prefetches=prefetches)
+        lanes = gcd(channels, self.lanes)  # narrower vectors that divide the channels are faster than a tail of singles
+        lanes = lanes if lanes >= _NARROWEST_VECTOR else self._lanes_across(spec, channels, size)
+        cost = max(size * spec.down.taps // prod(shape), 1)
+        return self._walk(spec, self.writer(spec), shape, body, lanes if can_vectorize(spec.epilogue) else 1, cost)
 
     def share_of(self, count: int, cost: int) -> int:
         """How many of `count` jobs, each on about `cost` elements, a work-item takes."""

@@ -7,7 +7,7 @@ from portanet.engines.axis_specs import PoolSpec, ScanSpec, SortSpec
 from portanet.engines.codegen.gpu.index_sort import SortedIndices
 from portanet.engines.codegen.gpu.scatter import LONGEST_UNSORTED
 from portanet.engines.codegen.lines import Lines
-from portanet.engines.opencl.common import pooling
+from portanet.engines.opencl.common import depthwise, pooling
 from portanet.engines.opencl.common.attention import AnyAttentionSpec
 from portanet.engines.opencl.common.matmul import Product
 from portanet.engines.opencl.common.source import KernelSource
@@ -15,11 +15,18 @@ from portanet.engines.opencl.gpu import attention, bundles, decoding, matvec, pr
 from portanet.engines.opencl.gpu.products import ProductTiles
 from portanet.engines.opencl.gpu.target import GpuTarget
 from portanet.engines.opencl.gpu.tuned import default_tiles
-from portanet.engines.optional_specs import AttentionSpec, BundleSpec, PaddedContractionSpec, QuantizedMatmulSpec
+from portanet.engines.optional_specs import (
+    AttentionSpec,
+    BundleSpec,
+    DepthwiseSpec,
+    PaddedContractionSpec,
+    QuantizedMatmulSpec,
+)
 from portanet.engines.specs import KernelSpec, ScatterSpec
 from portanet.engines.tuning import Case
 from portanet.layout import with_length
 
+_DEPTHWISE_STRIP = 4
 _ENDLESS = 1 << 16
 
 
@@ -38,6 +45,8 @@ class GpuSchedule(GpuTarget):
                 return attention.kernels(self, spec), 0
             case QuantizedMatmulSpec() if matvec.suits(self, spec):
                 return [self.source(matvec.draft(self, spec))], 0
+            case DepthwiseSpec():
+                return [self.for_each(spec, *depthwise.loop(spec, _DEPTHWISE_STRIP), vectorize=False)], 0
             case SortSpec():
                 return sort.kernels(self, spec)
             case ScanSpec():

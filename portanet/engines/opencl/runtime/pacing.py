@@ -17,6 +17,7 @@ from portanet.engines.optional_specs import (
     AttentionSpec,
     BundleSpec,
     ContractionSpec,
+    DepthwiseSpec,
     PaddedContractionSpec,
     QuantizedMatmulSpec,
     WinogradSpec,
@@ -85,6 +86,8 @@ def work_of(spec: KernelSpec) -> int:
             multiply_adds = points * depth
         case ContractionSpec(depth=axes) | PaddedContractionSpec(depth=axes):
             multiply_adds = points * prod(axes)
+        case DepthwiseSpec(down=down, across=across, band=band):
+            multiply_adds = points * (band * across.windows if band else down.taps * across.taps)
         case WinogradSpec(images=(count, _, _, channels), windows=windows):
             multiply_adds = 4 * count * prod(windows) * channels * prod(spec.epilogue.shape) // spec.epilogue.shape[-2]
         case (

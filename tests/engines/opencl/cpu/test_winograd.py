@@ -10,7 +10,7 @@ import portanet as pn
 from portanet.engines.opencl.cpu.schedule import CpuSchedule
 from portanet.nn import functional as F
 from portanet.workout.comparing import whole_numbers
-from tests.helpers.engines import on_schedule
+from tests.helpers.engines import kernels_if_as_on_the_host, on_schedule
 
 # batch, channels, features, height, width, and conv2d's options
 CASES = [
@@ -31,14 +31,8 @@ def both_passes(x, weight, **options):
     return [out, *pull_back(out % 3 - 1)]
 
 
-def assert_as_on_the_host(function, *arrays, run=lambda function: function):
-    with pn.use_engine("cpu"):
-        expected = function(*map(pn.asarray, arrays))
-    with pn.profile() as profile:
-        results = run(function)(*map(pn.asarray, arrays))
-    for result, right in zip(results, expected, strict=True):
-        assert_array_equal(result.numpy(), right.numpy())
-    return [each.name.partition("_")[0] for each in profile.kernels].count("winograd")
+def assert_as_on_the_host(function, *arrays, **options):
+    return kernels_if_as_on_the_host(function, *arrays, **options).count("winograd")
 
 
 @pytest.mark.long
