@@ -68,6 +68,10 @@ class CpuSchedule(OpenCLSchedule):
         return 4 * self.compute_units
 
     @property
+    def most_in_private_caches(self) -> int:
+        return self.most_cached // _CACHE_PER_CORE * self.compute_units
+
+    @property
     def lanes(self) -> int:
         return self.vector_bytes // 4
 

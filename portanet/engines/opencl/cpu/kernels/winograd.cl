@@ -21,7 +21,7 @@ typedef $vector vector;
 enum {
     $constants
     TILE_COLUMNS = TILE_VECTORS * LANES,
-    CHUNKS = 4,  // how often a tile stops to prefetch
+    CHUNKS = PREFETCHES ? 4 : 1,  // how often a tile stops to prefetch
     CACHE_LINE = 64,
     RUN_BYTES = RUN_LENGTH * sizeof(float),  // a block's channels or features, at one pixel or tap
     B_SIDE = IS_GRADIENT ? 2 : 3,
@@ -54,7 +54,7 @@ enum {
 #define LEFT_OF(block) ((block) % column_blocks * COLUMNS)
 #define TOP_OF(block) ((block) / column_blocks % row_blocks * block_rows)
 #define PART_OF(block) ((block) / (column_blocks * row_blocks) % parts)
-#define PREFETCH_LATER(address) runs[run_count++] = (__global const char *)(address)
+#define PREFETCH_LATER(address) (PREFETCHES ? runs[run_count++] = (__global const char *)(address) : 0)
 
 $sizes
 const index_t patches_down = (result_height + 1) / 2, patches_across = (result_width + 1) / 2;
