@@ -94,10 +94,12 @@ def _lower_without_epilogue(node: Node, group: Group, kernel: "_KernelBuilder") 
             ]
         case ops.GatherOp(axis):
             source, indices, out = map(kernel.operand, (*node.inputs, node))
-            return [kernel.task(GatherSpec(node.shape, axis, node.inputs[0].shape[axis], source, indices, out), [node])]
+            shape, (source, indices, out) = _with_long_rows(node.shape, axis, source, indices, out)
+            return [kernel.task(GatherSpec(shape, axis, node.inputs[0].shape[axis], source, indices, out), [node])]
         case ops.ScatterOp(axis, accumulate):
             target, indices, updates = map(kernel.operand, (node, *node.inputs[1:]))
-            scatter = ScatterSpec(node.inputs[1].shape, axis, node.shape[axis], target, indices, updates, accumulate)
+            shape, (target, indices, updates) = _with_long_rows(node.inputs[1].shape, axis, target, indices, updates)
+            scatter = ScatterSpec(shape, axis, node.shape[axis], target, indices, updates, accumulate)
             return [*_copy_target(node, kernel), kernel.task(scatter, [node])]
         case ops.InsertOp(place) if group.prologue:
             program = kernel.program(group.prologue, stores=[(node.inputs[1], node, place)])

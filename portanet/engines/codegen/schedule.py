@@ -74,7 +74,7 @@ class Schedule(ABC, Generic[Source]):
         def body(writer: KernelWriter, point: Point) -> list[str]:
             look_up, picked = _look_up(spec, writer, point)
             element = writer.dialect(point.lanes).declare("element", out.dtype, writer.load(source, picked))
-            return [look_up, element, *writer.store(out, point, "element")]
+            return [*self._look_ahead(spec, writer, point), look_up, element, *writer.store(out, point, "element")]
 
         return self.for_each(spec, spec.shape, body, vectorize=_moves_whole_rows(spec))
 
@@ -86,7 +86,8 @@ class Schedule(ABC, Generic[Source]):
             point = point.moved(spec.axis, "turn")
             look_up, picked = _look_up(spec, writer, point)
             dialect, dtype = writer.dialect(point.lanes), target.dtype
-            lines = [look_up, dialect.declare("element", dtype, writer.load(updates, point), varies=True)]
+            lines = [*self._look_ahead(spec, writer, point), look_up]
+            lines.append(dialect.declare("element", dtype, writer.load(updates, point), varies=True))
             if spec.accumulate:
                 lines.append(dialect.declare("before", dtype, writer.load(target, picked)))
                 lines.append(
@@ -97,6 +98,10 @@ class Schedule(ABC, Generic[Source]):
 
         others = with_length(spec.shape, spec.axis, 1)
         return self.for_each(spec, others, body, vectorize=_moves_whole_rows(spec), cost=spec.shape[spec.axis])
+
+    def _look_ahead(self, spec: GatherSpec | ScatterSpec, writer: KernelWriter, point: Point) -> list[str]:
+        """Statements that prefetch what a later index picks, for a device that needs them."""
+        return []
 
 
 def as_reduction(spec: MatmulSpec) -> ReduceSpec:

@@ -1,6 +1,7 @@
 """The maps that need more than a plain walk along the last axis. A loop is a shape, and a body for its points."""
 
 from dataclasses import replace
+from math import prod
 
 from portanet.engines.codegen import Body, KernelWriter, Point, block
 from portanet.engines.codegen.rows import COSTLY
@@ -8,9 +9,11 @@ from portanet.engines.opencl.common.dialect import OpenCLDialect
 from portanet.engines.opencl.common.source import template
 from portanet.engines.optional_specs import GatherMapSpec, Lookup
 from portanet.engines.scalar import Apply, Load, Operand, ScalarProgram, Store
+from portanet.engines.specs import GatherSpec, ScatterSpec
 from portanet.layout import Shape, with_length
 
 _MOST_SQUARES = 4  # more would not stay in the L1 cache with their lines
+_VECTORS_AHEAD = 64  # of a gather or a scatter
 _LONGEST_LIGHT_PROGRAM = 16
 _COST_OF_A_HEAVY_TAIL = 8  # for each of its elements, in vectors: a long program is bound by latency there
 
@@ -103,3 +106,15 @@ def with_lookups(spec: GatherMapSpec) -> tuple[Shape, Body]:
         return writer.statements(spec.program, point, [look_up(writer, each, point) for each in spec.lookups], "")[0]
 
     return spec.program.shape, body
+
+
+def prefetch_picked(spec: GatherSpec | ScatterSpec, writer: KernelWriter, point: Point, lanes: int) -> list[str]:
+    """Prefetches what a later index picks, which no hardware can guess."""
+    if isinstance(spec, GatherSpec):  # it finishes each slice before the next, where a scatter takes a vector of each
+        table, vectors = spec.source.as_bits(), -(-prod(spec.shape[spec.axis + 1 :]) // lanes)
+    else:
+        table, vectors = spec.target if spec.accumulate else spec.target.as_bits(), 1
+    ahead, last = writer.size("ahead", -(-_VECTORS_AHEAD // vectors)), writer.size("last", spec.shape[spec.axis] - 1)
+    later = point.moved(spec.axis, f"min({point.coordinates[spec.axis]} + {ahead}, (index_t){last})")
+    picked = point.moved(spec.axis, writer.load(spec.indices, Point(later.coordinates)))
+    return [f"NEAR_PREFETCH({writer.address(table, picked, is_written=isinstance(spec, ScatterSpec))});"]

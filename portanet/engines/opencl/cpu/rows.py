@@ -31,7 +31,7 @@ def lanes_share_a_row(rows: Rows, lanes: int) -> bool:
 
 def terms_are_streams(rows: Rows) -> bool:
     """With a lane for each row, whether a row's terms lie so far apart that each is a separate stream to prefetch."""
-    return rows.count >= _LONG_RUN
+    return any(abs(each.strides[-1]) >= _LONG_RUN for each in rows.operands)
 
 
 def chunk_length(rows: Rows, lanes: int) -> int:
@@ -42,10 +42,19 @@ def chunk_length(rows: Rows, lanes: int) -> int:
     return STREAMS if terms_are_streams(rows) else _CHUNK
 
 
-def prefetches(writer: KernelWriter, operands: Sequence[Operand], point: Point, distance: int) -> list[str]:
-    """Software prefetches of the operands that are read in order. Hardware prefetching stops at each page's end."""
-    in_order = [each for each in operands if distance and point.lanes > 1 and each.strides[-1] == 1]
-    return [f"PREFETCH({writer.address(each, point)} + {writer.size('distance', distance)});" for each in in_order]
+def prefetches(
+    writer: KernelWriter, operands: Sequence[Operand], point: Point, distance: int, *, is_near: bool = False
+) -> list[str]:
+    """Software prefetches, `distance` further along the last axis, of the operands that are read in whole vectors.
+
+    Hardware prefetching stops at each page's end, and does not follow loops that jump back and forth.
+    """
+    if not distance or point.lanes == 1:
+        return []
+    *outer, last = point.coordinates
+    later = replace(point, coordinates=[*outer, f"({last} + {writer.size('distance', distance)})"])
+    in_vectors = [each for each in operands if each.strides[point.axis] == 1]
+    return [f"{'NEAR_' * is_near}PREFETCH({writer.address(each, later)});" for each in in_vectors]
 
 
 @dataclass(frozen=True)
@@ -96,25 +105,16 @@ class RowLoops:
     def _prefetch(self, work: Pass, number: int, point: Point) -> list[str]:
         """Each sweep prefetches its share of what the first will read next, so that memory is never idle."""
         if not lanes_share_a_row(self.rows, self.lanes):
-            return self._prefetch_later_terms(work.sweeps[number], point)
+            return prefetches(self.writer, work.sweeps[number].reads, point, self.distance, is_near=True)
         if self.interleaved > 1:
             streamed = [each for each in work.sweeps[0].reads if any(each.strides[: len(self.rows.kept)])]
-            return [f"NEAR_{line}" for line in prefetches(self.writer, streamed, point, _NEAR_DISTANCE)]
+            return prefetches(self.writer, streamed, point, _NEAR_DISTANCE, is_near=True)
         if work.parts > 1:  # only one sweep reads the rows
             return prefetches(self.writer, work.sweeps[number].reads, point, self.distance)
         *outer, term = point.coordinates
         length = self.writer.size("last_length", self.rows.reduced[-1])
         term = f"(index_t)((ulong)({number} * {length} + {term}) / {len(work.sweeps)})"
         return prefetches(self.writer, work.sweeps[0].reads, replace(point, coordinates=[*outer, term]), self.distance)
-
-    def _prefetch_later_terms(self, sweep: Sweep, point: Point) -> list[str]:
-        """With a lane for each row, the loops jump back and forth, which hardware prefetching does not follow."""
-        if not self.distance or point.lanes == 1:
-            return []
-        *outer, term = point.coordinates
-        later = replace(point, coordinates=[*outer, f"({term} + {self.writer.size('distance', self.distance)})"])
-        in_runs = [each for each in sweep.reads if each.strides[point.axis] == 1]
-        return [f"NEAR_PREFETCH({self.writer.address(each, later)});" for each in in_runs]
 
     def _sweep(self, sweep: Sweep, earlier: list[Total], prefetch: Callable[[Point], list[str]]) -> list[str]:
         writer, dtype = self.writer, self.rows.dtype

@@ -38,7 +38,7 @@ from portanet.engines.optional_specs import (
     WinogradSpec,
 )
 from portanet.engines.scalar import Apply, Load, ScalarProgram
-from portanet.engines.specs import KernelSpec, MapSpec
+from portanet.engines.specs import GatherSpec, KernelSpec, MapSpec, ScatterSpec
 from portanet.engines.tuning import Case
 from portanet.layout import Shape, round_up
 
@@ -51,6 +51,7 @@ _MOST_INDEXED_APART = 8  # operands: the strides of more, as of a window's taps,
 _LONG_CHAINS = ("exp", "erf")
 _CACHE_PER_CORE = 32  # a core's private cache holds about `most_cached` / this
 _CACHE_PER_OPERAND = 8  # streams of up to `most_cached` / this stay cached between sweeps, and are not prefetched
+_CACHE_PER_TABLE = 4  # the same, for what is read at indices
 _PREFETCH_DISTANCE, _COLUMN_PREFETCH_DISTANCE = 1024, 4096  # elements
 _ELEMENTS_WORTH_A_PASS = 65536
 _ELEMENTS_IN_L2 = 1 << 17
@@ -124,7 +125,7 @@ class CpuSchedule(OpenCLSchedule):
         return KernelWriter(dialect, specialize=spec.specialize, hoist=True, shares_strides=has_many_loads)
 
     def for_each(self, spec: KernelSpec, shape: Shape, body: Body, *, vectorize: bool, cost: int = 1) -> KernelSource:
-        writer, lanes = self.writer(spec), self._lanes_for(spec, shape) if vectorize else 1
+        writer, lanes = self.writer(spec), self._lanes_for(spec, shape, cost) if vectorize else 1
         steps = spec.program.instructions if isinstance(spec, MapSpec) and self._is_huge(spec, shape) else ()
         reads = [step.operand for step in steps if isinstance(step, Load)]
 
@@ -137,9 +138,12 @@ class CpuSchedule(OpenCLSchedule):
         self, spec: KernelSpec, writer: KernelWriter, shape: Shape, body: Body, lanes: int, cost: int
     ) -> KernelSource:
         def visit(coordinates: list[str], width: int) -> list[str]:
-            return body(writer, Point(coordinates, width))
+            return body(writer, Point(coordinates + ["0"] * is_column, width))
 
         size = prod(shape)
+        is_column = len(shape) > 1 and shape[-1] == 1 and size >= _ELEMENTS_WORTH_A_PASS and not spec.sizes_vary
+        if is_column:  # or each point would be a row to set up
+            shape, lanes = shape[:-1], 1
         share = round_up(self.share_of(size, cost), lanes)
         length = writer.size("share", share)
         lines = [
@@ -148,6 +152,11 @@ class CpuSchedule(OpenCLSchedule):
             *walk(writer, shape, ("begin", "end"), "i", lanes, visit),
         ]
         return self.finish(spec, writer, lines, (-(-size // share), 1))
+
+    def _look_ahead(self, spec: GatherSpec | ScatterSpec, writer: KernelWriter, point: Point) -> list[str]:
+        table = spec.source if isinstance(spec, GatherSpec) else spec.target
+        stays_cached = spec.extent * abs(table.strides[spec.axis]) <= self.most_cached // _CACHE_PER_TABLE
+        return [] if stays_cached or spec.sizes_vary else maps.prefetch_picked(spec, writer, point, self.lanes)
 
     def _map_in_another_order(self, spec: MapSpec, program: ScalarProgram) -> KernelSource | None:
         """By squares or by whole rows, where that is faster and the work is worth a kernel that serves fewer shapes."""
@@ -176,10 +185,10 @@ class CpuSchedule(OpenCLSchedule):
         """How many of `count` jobs, each on about `cost` elements, a work-item takes."""
         return max(_ELEMENTS_WORTH_A_THREAD // cost, -(-count // self.work_items))
 
-    def _lanes_for(self, spec: KernelSpec, shape: Shape) -> int:
+    def _lanes_for(self, spec: KernelSpec, shape: Shape, cost: int) -> int:
         """A long dependency chain, as in `exp`, is bound by latency, which two vectors at once help to hide."""
         if shape[-1] < self.lanes and not spec.sizes_vary:
-            return self._lanes_across(spec, shape[-1], prod(shape))
+            return self._lanes_across(spec, shape[-1], prod(shape) * cost)
         steps = spec.program.instructions if isinstance(spec, MapSpec) else ()
         waits = any(isinstance(step, Apply) and step.primitive in _LONG_CHAINS for step in steps)
         is_long = len(shape) == 1 if spec.sizes_vary else shape[-1] >= _SHORTEST_ROW_OF_PAIRS
@@ -231,6 +240,10 @@ class CpuSchedule(OpenCLSchedule):
             share = round_up(max(share, min(widest, MOST_ROWS_IN_A_BLOCK)), self.lanes)
             rows_in_l2 = round_up(max(_ELEMENTS_IN_L2 // cost, 4 * self.lanes), self.lanes)
             block_rows = rows_in_l2 if rows.sweep_count > 1 and work.parts == 1 else share
+            if not terms_are_streams(rows) and (run := rows.kept[-1]) < min(share, block_rows):
+                # A block takes whole runs of rows, and few, since the next lies elsewhere in memory, as an image does.
+                share = round_up(share, run)
+                block_rows = run * max(min(block_rows, ELEMENTS_IN_L1 // rows.length) // run, 1)
             is_narrow = rows.count < 2 * _NARROWEST_VECTOR and not sizes_vary  # each line would be prefetched often
             stays_cached = size <= self.most_cached // _CACHE_PER_OPERAND and not sizes_vary
             if is_large and len(work.sweeps) == 1 and (sizes_vary or terms_are_streams(rows)):

@@ -8,7 +8,7 @@ import portanet as pn
 from portanet.engines.opencl.cpu.schedule import CpuSchedule
 from portanet.nn import functional as F
 from portanet.workout.comparing import whole_numbers, with_gradients
-from tests.helpers.engines import on_schedule
+from tests.helpers.engines import kernels_if_as_on_the_host, on_schedule
 
 pytestmark = pytest.mark.long
 
@@ -100,6 +100,37 @@ def test_long_columns(opencl, shape):
     (x,) = whole_numbers(shape)
     assert_array_equal(pn.asarray(x).sum(axis=0), x.sum(axis=0))
     assert_array_equal(pn.jit(lambda x: x - x.sum(axis=0))(pn.asarray(x)), x - x.sum(axis=0))
+
+
+@pytest.mark.parametrize("shape", [(300, 70, 21), (41, 301, 32), (9000, 9, 5)], ids=str)
+def test_columns_of_many_narrow_images(opencl, shape):
+    (x,) = whole_numbers(shape)
+    assert_array_equal(pn.asarray(x).sum(axis=1), x.sum(axis=1))
+    assert_array_equal(pn.jit(lambda x: x - x.sum(1, keepdims=True))(pn.asarray(x)), x - x.sum(1, keepdims=True))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("shape", [(500,), (500, 4), (500, 3, 7)], ids=str)
+def test_indices_into_a_table_that_is_not_cached(opencl, shape, dtype):
+    places = np.random.default_rng(0).integers(0, 500, 20_000)
+    (table,), distinct = whole_numbers(shape), np.arange(500)[::-3]
+
+    def read_and_write(table, places, distinct):
+        written = table * 2
+        written[distinct] = table[: len(distinct)]
+        return [*with_gradients(lambda table: pn.take(table, places, axis=0), table), written]
+
+    with on_schedule(CpuSchedule(2, 32, local_memory=32 << 10, max_group_size=1, most_cached=1024)):
+        assert "scatter" in kernels_if_as_on_the_host(read_and_write, table.astype(dtype), places, distinct)
+
+
+def test_one_element_of_each_of_many_rows(opencl):
+    (x,), places = whole_numbers((70_001, 3)), np.random.default_rng(0).integers(0, 3, (70_001, 1))
+
+    def picked(x, places):
+        return with_gradients(lambda x: pn.take_along_axis(x, places), x)
+
+    assert {"gather", "scatter"} <= set(kernels_if_as_on_the_host(picked, x, places))
 
 
 def test_an_eager_product_of_two_vectors_width(opencl):
