@@ -39,6 +39,7 @@ from portanet.ops.products import Windows, contract, contract_padded
 from portanet.ops.windows import Stencil, Stencils, slide, sum_of_taps, unslide
 
 _FEWEST_CHANNELS_FOR_PHASES, _MOST_PHASES = 16, 8  # or col2im, which has one wide product, is faster
+_FEWEST_FILTERS_FOR_VECTORS = 8
 _WINDOWS_IN_A_BAND = 256  # of a depthwise gradient, whose pixels then stay in a cache from tap to tap
 
 
@@ -78,7 +79,7 @@ def convolve_transposed(y: Tensor, weight: Tensor, bias: Tensor, *, stencils: St
         return convolve(y, flipped_weight, bias, stencils=tuple(map(_reversed, stencils)), groups=groups)
 
     overlaps = any(stencil.taps > stencil.stride for stencil in stencils)
-    is_wide = group_channels >= _FEWEST_CHANNELS_FOR_PHASES or group_channels == 1 < groups  # depthwise: no product
+    is_wide = group_channels >= _FEWEST_CHANNELS_FOR_PHASES or _is_channelwise(len(bias), features, groups)
     if overlaps and is_wide and prod(each.stride for each in stencils) <= _MOST_PHASES:
         return _phase_by_phase(y, weight, bias, stencils, groups)
 
@@ -183,26 +184,33 @@ def _contract_patches(x: Tensor, stencils: Stencils, groups: int, axes: Axes, b:
     return contract_padded(x, b, windows=windows.permute(axes), row_axes=1 + count, depth_axes=1 + count)
 
 
+def _is_channelwise(channels: int, features: int, groups: int) -> bool:
+    """Whether it is depthwise, and so goes in vectors of channels. With many filters a channel, those fill a vector."""
+    return channels == groups > 1 and features < _FEWEST_FILTERS_FOR_VECTORS * groups
+
+
 def _suits_depthwise_kernel(x: Tensor, features: int, stencils: Stencils, groups: int) -> bool:
     has_kernel = DepthwiseSpec in x.device.info.optional_families and x.dtype.is_float and x.size > 0
-    return has_kernel and len(stencils) <= 2 and x.shape[1] == features == groups > 1
+    return has_kernel and len(stencils) <= 2 and _is_channelwise(x.shape[1], features, groups)
 
 
 _depthwise_sums = Primitive(nodes.depthwise).batched_as_it_is()
 
 
 def _by_depthwise_kernel(x: Tensor, b: Tensor, stencils: Stencils, *, is_gradient: bool) -> Tensor:
-    """(windows, channels) if `b` is the weight, or if it is the cotangent, (taps, channels)."""
-    channels, (down, across) = x.shape[1], (Stencil(1, 1, 1), *stencils)[-2:]  # a signal is an image of one row
-    images = reshape(_as_pixels(x), (len(x), down.length, across.length, channels))
+    """(windows, features) if `b` is the weight, or if it is the cotangent, (taps, features)."""
+    down, across = (Stencil(1, 1, 1), *stencils)[-2:]  # a signal is an image of one row
+    features, pixels = b.shape[1] if is_gradient else len(b), _as_pixels(x)
+    for_each_filter = broadcast(reshape(pixels, (*pixels.shape, 1)), (*pixels.shape, features // x.shape[1]))
+    images = reshape(for_each_filter, (len(x), down.length, across.length, features))
     sliding = {"down": Sliding(*down[1:]), "across": Sliding(*across[1:])}
     if not is_gradient:
         filters = permute(arranged(b, weight_order(b.ndim)), axes=weight_order(b.ndim))
-        return _depthwise_sums(images, reshape(filters, (down.taps, across.taps, channels)), **sliding, band=None)
-    taps, cotangents = down.taps * across.taps, reshape(_as_pixels(b), (len(b), down.windows, across.windows, channels))
+        return _depthwise_sums(images, reshape(filters, (down.taps, across.taps, features)), **sliding, band=None)
+    taps, cotangents = down.taps * across.taps, reshape(_as_pixels(b), (len(b), down.windows, across.windows, features))
     band = -(-max(_WINDOWS_IN_A_BAND, 8 * taps) // across.windows)  # so that the bands' sums take little memory
     sums = _depthwise_sums(images, cotangents, **sliding, band=band)
-    return total(reshape(sums, (len(sums) // taps, taps, channels)), axes=(0,))
+    return total(reshape(sums, (len(sums) // taps, taps, features)), axes=(0,))
 
 
 def _depthwise(patches: Tensor, filters: Tensor, count: int) -> Tensor:

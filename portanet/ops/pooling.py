@@ -66,10 +66,14 @@ def _tap_numbers(shape: Shape, axes: tuple[int, ...], device: Device) -> Tensor:
 
 
 def _has_kernel(family: type[PoolSpec], x: Tensor, stencils: Stencils, order: Axes | None = None) -> bool:
-    """`order` is the image's, if that is not `x`. A kernel's vectors hold channels, and a map's run along rows."""
+    """`order` is the image's, for a gradient or for the winners that it needs.
+
+    A kernel's vectors hold channels, and a map's run along rows. A gradient takes so many maps that narrow ones win.
+    """
     info, channels_are_last = x.device.info, (order or order_of(x))[-1] == 1
     fits = x.size > 0 and len(stencils) <= 2 and prod(stencil.taps for stencil in stencils) <= PoolSpec.MOST_TAPS
-    fills_vectors = channels_are_last and x.shape[1] % info.vector_lanes == 0 and x.dtype.arithmetic.itemsize == 4
+    lanes = min(info.vector_lanes, 4) if order else info.vector_lanes
+    fills_vectors = channels_are_last and x.shape[1] % lanes == 0 and x.dtype.arithmetic.itemsize == 4
     suits = (info.vector_lanes == 1 or fills_vectors) and not _are_small_tiles(stencils)
     return family in info.optional_families and fits and suits
 
@@ -141,7 +145,7 @@ def _maxima(x: Tensor, *, stencils: Stencils) -> Tensor:
 
 @Op
 def _maxima_and_winners(x: Tensor, *, stencils: Stencils) -> list[Tensor]:
-    if _has_kernel(MaxPoolSpec, x, stencils):
+    if _has_kernel(MaxPoolSpec, x, stencils, order_of(x)):
         return _kernel.several(x, family=MaxPoolSpec, stencils=stencils, with_winners=True)
     maxima = _maxima(x, stencils=stencils)
     return [maxima, _winners(x, maxima, stencils)]

@@ -24,7 +24,7 @@ CASES = [
     ((5, 24, 20, 11), (5, 5), {"padding": (4, 2), "stride": 2}),  # bands that straddle images, and a short last one
     ((1, 19, 9, 30), (2, 2), {"stride": (1, 3)}),  # some pixels are in no window
     ((2, 3, 8, 9), (3, 2), {"padding": 5, "dilation": (2, 3)}),  # some windows are all padding
-    ((2, 8, 45), (12,), {"padding": 7}),  # two runs of taps
+    ((2, 8, 45), (14,), {"padding": 7}),  # two runs of taps
 ]
 
 
@@ -44,6 +44,11 @@ def test_ragged_shapes(schedule):
     for shape, taps, options in CASES:
         arrays = whole_numbers(shape, (shape[1], 1, *taps))
         assert kernels_if_as_on_the_host(partial(both_passes, **options), *arrays).count("depthwise") >= 2
+
+
+def test_several_filters_for_each_channel(schedule):
+    arrays = whole_numbers((2, 6, 5, 9), (18, 1, 3, 3))
+    assert kernels_if_as_on_the_host(partial(both_passes, padding=1, stride=2), *arrays).count("depthwise") == 2
 
 
 def test_halves_examples_and_an_epilogue_that_writes_in_place(schedule):

@@ -7,7 +7,7 @@ from portanet.engines.optional_specs import DepthwiseSpec
 from portanet.engines.scalar import Load, Store
 from portanet.layout import Shape
 
-_LONGEST_RUN = 9  # the pixels of a longer one would not stay in registers
+_LONGEST_RUN = 11  # the pixels of a longer one would not stay in registers
 
 
 def loop(spec: DepthwiseSpec, strip: int, *, prefetches: bool = False) -> tuple[Shape, Body]:

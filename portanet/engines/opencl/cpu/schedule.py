@@ -44,6 +44,7 @@ from portanet.layout import Shape, round_up
 
 _ELEMENTS_WORTH_A_THREAD = 16384
 _SHORTEST_KEPT_ROW = 32
+_SHORTEST_STRIP = 4  # of a depthwise convolution: wider vectors come with more registers, for a longer one
 _NARROWEST_VECTOR, _WIDEST_VECTOR = 4, 16
 _SHORTEST_ROW_OF_PAIRS = 512  # in a shorter one, the elements left over would cost more than pairs of vectors save
 _SHORTEST_STREAMED_ROW = 512
@@ -173,13 +174,11 @@ class CpuSchedule(OpenCLSchedule):
         return None
 
     def _depthwise(self, spec: DepthwiseSpec) -> KernelSource:
-        size, channels = prod(spec.images), spec.images[-1]
+        size = prod(spec.images)
         prefetches = size > self.most_cached // _CACHE_PER_OPERAND and not spec.sizes_vary
-        shape, body = depthwise.loop(spec, max(self.lanes // 2, 4), prefetches=prefetches)
-        lanes = gcd(channels, self.lanes)  # narrower vectors that divide the channels are faster than a tail of singles
-        lanes = lanes if lanes >= _NARROWEST_VECTOR else self._lanes_across(spec, channels, size)
+        shape, body = depthwise.loop(spec, max(self.lanes // 2, _SHORTEST_STRIP), prefetches=prefetches)
         cost = max(size * spec.down.taps // prod(shape), 1)
-        return self._walk(spec, self.writer(spec), shape, body, lanes if can_vectorize(spec.epilogue) else 1, cost)
+        return self.for_each(spec, shape, body, vectorize=can_vectorize(spec.epilogue), cost=cost)
 
     def share_of(self, count: int, cost: int) -> int:
         """How many of `count` jobs, each on about `cost` elements, a work-item takes."""
@@ -187,6 +186,9 @@ class CpuSchedule(OpenCLSchedule):
 
     def _lanes_for(self, spec: KernelSpec, shape: Shape, cost: int) -> int:
         """A long dependency chain, as in `exp`, is bound by latency, which two vectors at once help to hide."""
+        dividing = gcd(shape[-1], self.lanes)
+        if isinstance(spec, DepthwiseSpec | PoolSpec) and dividing >= _NARROWEST_VECTOR:
+            return dividing  # each of a tail of single channels would take as long as a vector
         if shape[-1] < self.lanes and not spec.sizes_vary:
             return self._lanes_across(spec, shape[-1], prod(shape) * cost)
         steps = spec.program.instructions if isinstance(spec, MapSpec) else ()

@@ -154,13 +154,14 @@ def test_a_transposed_first_operand_in_ragged_groups(opencl, rows):
     assert_array_equal(pn.asarray(a).T @ pn.asarray(b), a.T @ b)
 
 
-def test_pooling_vectors_of_channels(opencl):
+@pytest.mark.parametrize("channels", [32, 24, 12])
+def test_pooling_vectors_of_channels(opencl, channels):
     def pooled(x):
         x = x.permute(0, 3, 1, 2)
         maxima = with_gradients(lambda x: F.max_pool2d(x, 3, 2, 1), x)
         return [each.numpy() for each in maxima + with_gradients(lambda x: F.avg_pool2d(x, 4, 1, 2), x)]
 
-    (x,) = whole_numbers((2, 7, 6, 32))
+    (x,) = whole_numbers((2, 7, 6, channels))
     x[0, 3, 3, ::5], x[1, :3, :3, 1] = np.nan, -np.inf
     results = pooled(pn.asarray(x))
     with pn.use_engine("cpu"):
