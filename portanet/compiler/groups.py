@@ -66,7 +66,7 @@ class Group:
 
     @property
     def anchor(self) -> Node | None:
-        """The one that was asked for first."""
+        """The earliest. They join the group from the latest back."""
         return self.anchors[-1] if self.anchors else None
 
     @property

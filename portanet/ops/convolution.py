@@ -3,7 +3,7 @@
 An image x is (batch, channels, *lengths), a weight is (features, channels / groups, *taps), and their convolution y is
 (batch, features, *windows). Each of the three ops here makes one of these from the other two, as a matrix product with
 the image's patches: an implicit GEMM if the engine has contractions, else im2col. 3×3 filters go by Winograd's
-algorithm, on an engine that has it. The three ops' derivatives are one another.
+algorithm, and depthwise ones by direct loops, on an engine that has those. The three ops' derivatives are one another.
 
 In memory, images are channels last (NHWC) and weights features last (HWIO), whatever their shapes say. A patch is then
 a few contiguous runs, and the ops after a convolution vectorise over channels however small the image is.

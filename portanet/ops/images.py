@@ -20,7 +20,7 @@ from portanet.ops.windows import sum_of_taps
 
 _RANKS = {"nearest": (4, 5), "bilinear": (4,), "bicubic": (4,), "trilinear": (5,)}
 # Along an axis of up to so many results, float32 rounding moves no place by as much as this part of a step.
-_MOST_READERS_FOUND, _SLACK = 1 << 16, 1 / 16
+_LONGEST_GATHERED, _SLACK = 1 << 16, 1 / 16
 _SHARPNESS = -0.75  # the parameter a of Keys's cubic convolution, as PyTorch and OpenCV set it
 
 
@@ -112,7 +112,7 @@ def _lerp_gradient(
 ) -> Tensor:
     """Each pixel gathers from its readers, if it can tell which they are. That takes fewer passes than a scatter."""
     grad, length, axis = permute(grad, axes=like.order), like.shape[axis], like.order.index(axis)
-    if len(first) <= _MOST_READERS_FOUND:
+    if len(first) <= _LONGEST_GATHERED:
         sums = _gathered_from(grad, *_readers(first, second, weight, length, step, centre), axis)
     else:
         sums = zero(grad, with_length(grad.shape, axis, length))

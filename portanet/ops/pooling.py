@@ -41,6 +41,8 @@ from portanet.ops.primitives import (
 from portanet.ops.reductions import is_extreme, largest, smallest
 from portanet.ops.windows import FEW_TAPS, Stencil, Stencils, each_tap, slide, unslide
 
+_FEWEST_LANES = 4
+
 
 def _windowed(pooled: Shape, stencils: Stencils) -> tuple[Shape, tuple[int, ...]]:
     """The shape of the windows that pool to this one, and its axes of taps."""
@@ -65,14 +67,16 @@ def _tap_numbers(shape: Shape, axes: tuple[int, ...], device: Device) -> Tensor:
     return broadcast(reshape(positions(prod(taps), device), taps), shape)
 
 
-def _has_kernel(family: type[PoolSpec], x: Tensor, stencils: Stencils, order: Axes | None = None) -> bool:
-    """`order` is the image's, for a gradient or for the winners that it needs.
+def _has_kernel(
+    family: type[PoolSpec], x: Tensor, stencils: Stencils, order: Axes | None = None, *, is_training: bool = False
+) -> bool:
+    """`order` is the image's, if that is not `x`. A kernel's vectors hold channels, and a map's run along rows.
 
-    A kernel's vectors hold channels, and a map's run along rows. A gradient takes so many maps that narrow ones win.
+    Training would take so many maps that a kernel is faster even with narrow vectors.
     """
     info, channels_are_last = x.device.info, (order or order_of(x))[-1] == 1
     fits = x.size > 0 and len(stencils) <= 2 and prod(stencil.taps for stencil in stencils) <= PoolSpec.MOST_TAPS
-    lanes = min(info.vector_lanes, 4) if order else info.vector_lanes
+    lanes = min(info.vector_lanes, _FEWEST_LANES) if is_training else info.vector_lanes
     fills_vectors = channels_are_last and x.shape[1] % lanes == 0 and x.dtype.arithmetic.itemsize == 4
     suits = (info.vector_lanes == 1 or fills_vectors) and not _are_small_tiles(stencils)
     return family in info.optional_families and fits and suits
@@ -145,7 +149,7 @@ def _maxima(x: Tensor, *, stencils: Stencils) -> Tensor:
 
 @Op
 def _maxima_and_winners(x: Tensor, *, stencils: Stencils) -> list[Tensor]:
-    if _has_kernel(MaxPoolSpec, x, stencils, order_of(x)):
+    if _has_kernel(MaxPoolSpec, x, stencils, is_training=True):
         return _kernel.several(x, family=MaxPoolSpec, stencils=stencils, with_winners=True)
     maxima = _maxima(x, stencils=stencils)
     return [maxima, _winners(x, maxima, stencils)]
@@ -169,7 +173,8 @@ def _winners(x: Tensor, out: Tensor, stencils: Stencils) -> Tensor:
 
 @Op
 def _max_pool_gradient(grad: Tensor, winners: Tensor, *, stencils: Stencils) -> Tensor:
-    if _has_kernel(MaxPoolGradientSpec, grad, stencils, order_of(winners)) and not needs_gradient([grad]):
+    has_kernel = _has_kernel(MaxPoolGradientSpec, grad, stencils, order_of(winners), is_training=True)
+    if has_kernel and not needs_gradient([grad]):
         return _kernel(grad, winners, family=MaxPoolGradientSpec, stencils=stencils, gradient_order=order_of(winners))
     shape, axes = _windowed(grad.shape, stencils)
     has_won = spread(winners, shape, axes) == _tap_numbers(shape, axes, grad.device)
@@ -247,7 +252,7 @@ def _average_pool(x: Tensor, *, stencils: Stencils, counts_padding: bool, diviso
 def _average_pool_gradient(
     grad: Tensor, *, stencils: Stencils, counts_padding: bool, divisor: int | None, order: Axes
 ) -> Tensor:
-    has_kernel = _has_kernel(AveragePoolGradientSpec, grad, stencils, order)
+    has_kernel = _has_kernel(AveragePoolGradientSpec, grad, stencils, order, is_training=True)
     if has_kernel and not (_is_global(stencils) or needs_gradient([grad])):
         options = {"counts_padding": counts_padding, "divisor": divisor}
         return _kernel(grad, family=AveragePoolGradientSpec, stencils=stencils, gradient_order=order, **options)

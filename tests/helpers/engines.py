@@ -48,7 +48,7 @@ def on_schedule(schedule):
     return use(engine)
 
 
-def kernels_if_as_on_the_host(function, *arrays, run=lambda function: function):
+def kernels_checked_on_the_host(function, *arrays, run=lambda function: function):
     """Asserts that the results equal the `cpu` engine's, and gives the family of each kernel that made them."""
     with pn.use_engine("cpu"):
         expected = function(*map(pn.asarray, arrays))

@@ -76,6 +76,13 @@ def test_group_norm_of_channels_that_lie_last(engine, run, torch, mean):
         assert_allclose(found, right, rtol=1e-5, atol=1e-5)
 
 
+def test_group_norm_takes_one_kernel_unless_it_sums_each_channel_apart(opencl):
+    for x, is_one in (pn.ones((2, 12, 5, 7)) * 2, True), (pn.ones((2, 5, 7, 12)).permute(0, 3, 1, 2) * 2, False):
+        with pn.profile() as profile:
+            F.group_norm(x, 4)
+        assert (len(profile.kernels) == 1) == is_one
+
+
 def test_a_large_mean_costs_no_digits(cpu, run):
     x = 1e4 + normal(3, 1000)
     wide = x.astype(np.float64)

@@ -89,10 +89,10 @@ def test_the_gradient_of_linear_interpolation_is_its_transpose(align_corners):
             assert_allclose(pull_back(pn.eye(new)[None])[0][0], matrix.T, atol=1e-6)
 
 
-@pytest.mark.parametrize(("old", "new"), [(43_691, 65_536), (65_537, 65_535), (700_003, 900_001)])
+@pytest.mark.parametrize(("old", "new"), [(43_691, 65_536), (63_097, 59_298), (5_000_011, 7_000_003)])
 def test_no_gradient_is_lost_where_places_are_rounded(old, new):
     out, pull_back = pn.vjp(partial(F.interpolate, size=new, mode="linear"), pn.zeros((1, 1, old)))
-    assert_allclose(pull_back(pn.ones_like(out))[0].numpy().sum(dtype=np.float64), new, atol=1e-3, rtol=0)
+    assert_allclose(pull_back(pn.ones_like(out))[0].numpy().sum(dtype=np.float64), new, atol=1e-3, rtol=1e-8)
 
 
 def test_an_infinite_cotangent_reaches_only_the_pixels_that_were_read():

@@ -9,7 +9,7 @@ import portanet as pn
 from portanet.engines.opencl.cpu.schedule import CpuSchedule
 from portanet.nn import functional as F
 from portanet.workout.comparing import whole_numbers
-from tests.helpers.engines import gpu, kernels_if_as_on_the_host, on_schedule
+from tests.helpers.engines import gpu, kernels_checked_on_the_host, on_schedule
 
 pytestmark = [pytest.mark.long, pytest.mark.usefixtures("opencl")]
 
@@ -43,15 +43,15 @@ def schedule(request):
 def test_ragged_shapes(schedule):
     for shape, taps, options in CASES:
         arrays = whole_numbers(shape, (shape[1], 1, *taps))
-        assert kernels_if_as_on_the_host(partial(both_passes, **options), *arrays).count("depthwise") >= 2
+        assert kernels_checked_on_the_host(partial(both_passes, **options), *arrays).count("depthwise") >= 2
 
 
 def test_several_filters_for_each_channel(schedule):
     arrays = whole_numbers((2, 6, 5, 9), (18, 1, 3, 3))
-    assert kernels_if_as_on_the_host(partial(both_passes, padding=1, stride=2), *arrays).count("depthwise") == 2
+    assert kernels_checked_on_the_host(partial(both_passes, padding=1, stride=2), *arrays).count("depthwise") == 2
 
 
-def test_halves_examples_and_an_epilogue_that_writes_in_place(schedule):
+def test_halves_examples_and_an_epilogue_with_a_residual(schedule):
     def several(x, weights):
         residual = F.conv2d(x, weights[0], padding=1, groups=20)
         return [
@@ -61,7 +61,7 @@ def test_halves_examples_and_an_epilogue_that_writes_in_place(schedule):
         ]
 
     arrays = whole_numbers((2, 20, 7, 7), (2, 20, 1, 3, 3))
-    assert kernels_if_as_on_the_host(several, *arrays, run=pn.jit).count("depthwise") == 8
+    assert kernels_checked_on_the_host(several, *arrays, run=pn.jit).count("depthwise") == 8
 
 
 def test_an_infinite_pixel_reaches_only_its_own_taps(schedule):
@@ -72,4 +72,4 @@ def test_an_infinite_pixel_reaches_only_its_own_taps(schedule):
 
     x = np.ones((1, 4, 5, 5), np.float32)
     x[0, 1, 4, 4] = np.inf
-    assert "depthwise" in kernels_if_as_on_the_host(filters_gradient, x, np.ones((4, 1, 3, 3), np.float32))
+    assert "depthwise" in kernels_checked_on_the_host(filters_gradient, x, np.ones((4, 1, 3, 3), np.float32))

@@ -157,7 +157,9 @@ class CpuSchedule(OpenCLSchedule):
     def _look_ahead(self, spec: GatherSpec | ScatterSpec, writer: KernelWriter, point: Point) -> list[str]:
         table = spec.source if isinstance(spec, GatherSpec) else spec.target
         stays_cached = spec.extent * abs(table.strides[spec.axis]) <= self.most_cached // _CACHE_PER_TABLE
-        return [] if stays_cached or spec.sizes_vary else maps.prefetch_picked(spec, writer, point, self.lanes)
+        if stays_cached or spec.sizes_vary or spec.shape[spec.axis] == 1:
+            return []
+        return maps.prefetch_picked(spec, writer, point, self.lanes)
 
     def _map_in_another_order(self, spec: MapSpec, program: ScalarProgram) -> KernelSource | None:
         """By squares or by whole rows, where that is faster and the work is worth a kernel that serves fewer shapes."""
@@ -185,13 +187,13 @@ class CpuSchedule(OpenCLSchedule):
         return max(_ELEMENTS_WORTH_A_THREAD // cost, -(-count // self.work_items))
 
     def _lanes_for(self, spec: KernelSpec, shape: Shape, cost: int) -> int:
-        """A long dependency chain, as in `exp`, is bound by latency, which two vectors at once help to hide."""
         dividing = gcd(shape[-1], self.lanes)
         if isinstance(spec, DepthwiseSpec | PoolSpec) and dividing >= _NARROWEST_VECTOR:
             return dividing  # each of a tail of single channels would take as long as a vector
         if shape[-1] < self.lanes and not spec.sizes_vary:
             return self._lanes_across(spec, shape[-1], prod(shape) * cost)
         steps = spec.program.instructions if isinstance(spec, MapSpec) else ()
+        # A long dependency chain, as in `exp`, is bound by latency, which two vectors at once help to hide.
         waits = any(isinstance(step, Apply) and step.primitive in _LONG_CHAINS for step in steps)
         is_long = len(shape) == 1 if spec.sizes_vary else shape[-1] >= _SHORTEST_ROW_OF_PAIRS
         return min(2 * self.lanes, _WIDEST_VECTOR) if waits and is_long else self.lanes

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 _PLANES = 16
 _MOST_ROWS, _COLUMNS, _MOST_DEPTH = 64, 64, 64  # of a block, whose planes take about 800 KB
-_FEW_FILTERS = 1024
+_SMALL_WEIGHT = 1024  # channels × features
 _SLABS_WORTH_AN_ITEM = 16  # each work-item starts by bringing its planes into the cache
 
 
@@ -51,8 +51,10 @@ def kernels(cpu: CpuSchedule, spec: WinogradSpec) -> tuple[list[KernelSource], i
     areas = most_patches * (most_channels + lanes), _MOST_DEPTH * blocks.columns, most_rows * blocks.columns
     a_plane, b_plane, sum_plane = (round_up(area, 32) + 16 for area in areas)
     scratch_start = round_up(prod(spec.epilogue.shape) * parts, 16) if parts > 1 else 0
-    # Larger filters come from main memory even where the images do not.
-    is_small = 4 * patches * (channels + features) <= cpu.most_in_private_caches and channels * features <= _FEW_FILTERS
+    # A larger weight comes from main memory even where the images do not.
+    is_small = (
+        4 * patches * (channels + features) <= cpu.most_in_private_caches and channels * features <= _SMALL_WEIGHT
+    )
     stays_cached = is_small and spec.specialize
 
     def multiply(epilogue: ScalarProgram) -> KernelSource:

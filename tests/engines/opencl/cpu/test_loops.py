@@ -8,7 +8,7 @@ import portanet as pn
 from portanet.engines.opencl.cpu.schedule import CpuSchedule
 from portanet.nn import functional as F
 from portanet.workout.comparing import whole_numbers, with_gradients
-from tests.helpers.engines import kernels_if_as_on_the_host, on_schedule
+from tests.helpers.engines import kernels_checked_on_the_host, on_schedule
 
 pytestmark = pytest.mark.long
 
@@ -111,7 +111,7 @@ def test_columns_of_many_narrow_images(opencl, shape):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
 @pytest.mark.parametrize("shape", [(500,), (500, 4), (500, 3, 7)], ids=str)
-def test_indices_into_a_table_that_is_not_cached(opencl, shape, dtype):
+def test_indices_into_a_table_that_is_not_cached(opencl, shape, dtype, monkeypatch, capsys):
     places = np.random.default_rng(0).integers(0, 500, 20_000)
     (table,), distinct = whole_numbers(shape), np.arange(500)[::-3]
 
@@ -120,8 +120,10 @@ def test_indices_into_a_table_that_is_not_cached(opencl, shape, dtype):
         written[distinct] = table[: len(distinct)]
         return [*with_gradients(lambda table: pn.take(table, places, axis=0), table), written]
 
+    monkeypatch.setenv("PORTANET_DEBUG", "kernels")
     with on_schedule(CpuSchedule(2, 32, local_memory=32 << 10, max_group_size=1, most_cached=1024)):
-        assert "scatter" in kernels_if_as_on_the_host(read_and_write, table.astype(dtype), places, distinct)
+        assert "scatter" in kernels_checked_on_the_host(read_and_write, table.astype(dtype), places, distinct)
+    assert "min(turn + ahead" in capsys.readouterr().err
 
 
 def test_one_element_of_each_of_many_rows(opencl):
@@ -130,7 +132,7 @@ def test_one_element_of_each_of_many_rows(opencl):
     def picked(x, places):
         return with_gradients(lambda x: pn.take_along_axis(x, places), x)
 
-    assert {"gather", "scatter"} <= set(kernels_if_as_on_the_host(picked, x, places))
+    assert {"gather", "scatter"} <= set(kernels_checked_on_the_host(picked, x, places))
 
 
 def test_an_eager_product_of_two_vectors_width(opencl):

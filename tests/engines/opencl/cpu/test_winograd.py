@@ -10,7 +10,7 @@ import portanet as pn
 from portanet.engines.opencl.cpu.schedule import CpuSchedule
 from portanet.nn import functional as F
 from portanet.workout.comparing import whole_numbers
-from tests.helpers.engines import kernels_if_as_on_the_host, on_schedule
+from tests.helpers.engines import kernels_checked_on_the_host, on_schedule
 
 # batch, channels, features, height, width, and conv2d's options
 CASES = [
@@ -31,8 +31,8 @@ def both_passes(x, weight, **options):
     return [out, *pull_back(out % 3 - 1)]
 
 
-def assert_as_on_the_host(function, *arrays, **options):
-    return kernels_if_as_on_the_host(function, *arrays, **options).count("winograd")
+def winograd_kernels_checked(function, *arrays, **options):
+    return kernels_checked_on_the_host(function, *arrays, **options).count("winograd")
 
 
 @pytest.mark.long
@@ -41,7 +41,7 @@ def test_ragged_shapes(opencl, vector_bytes):
     with schedule(vector_bytes):
         for batch, channels, features, *lengths, options in CASES:
             shapes = (batch, channels, *lengths), (features, channels // options.get("groups", 1), 3, 3)
-            assert assert_as_on_the_host(partial(both_passes, **options), *whole_numbers(*shapes)) == 3
+            assert winograd_kernels_checked(partial(both_passes, **options), *whole_numbers(*shapes)) == 3
 
 
 @pytest.mark.long
@@ -55,7 +55,7 @@ def test_halves_examples_and_an_epilogue_that_writes_in_place(opencl):
         ]
 
     with schedule():
-        assert assert_as_on_the_host(several, *whole_numbers((2, 18, 7, 7), (2, 21, 18, 3, 3)), run=pn.jit) == 6
+        assert winograd_kernels_checked(several, *whole_numbers((2, 18, 7, 7), (2, 21, 18, 3, 3)), run=pn.jit) == 6
 
 
 @pytest.mark.long
@@ -75,7 +75,7 @@ def test_it_can_be_turned_off(opencl, monkeypatch):
     x = np.ones((1, 16, 4, 4), np.float32)
     x[0, 0, 1, 1] = np.inf
     with schedule():
-        assert assert_as_on_the_host(lambda x, w: [F.conv2d(x, w, padding=1)], x, np.ones((16, 16, 3, 3), "f")) == 0
+        assert winograd_kernels_checked(lambda x, w: [F.conv2d(x, w, padding=1)], x, np.ones((16, 16, 3, 3), "f")) == 0
 
 
 @pytest.mark.long
