@@ -67,6 +67,10 @@ class Dialect(ABC):
     def report_fault(self, fault_word: str, code: str, value: str) -> str:
         """A statement that records a fault, unless one is recorded."""
 
+    def check(self, holds: str, fault_word: str, code: str, value: str) -> list[str]:
+        """Statements that report a fault unless `holds`. These are for one lane."""
+        return self.branch(self.negate("!", holds, bool_), [self.report_fault(fault_word, code, value)])
+
     def operate(self, left: str, operator: str, right: str, dtype: DType) -> str:
         """One of C's `+ - * / & | ^ << >>` on two `dtype` registers."""
         return f"{left} {operator} {right}"

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from portanet.dtypes import DType, bool_, int64
+from portanet.dtypes import DType, int64
 from portanet.engines.codegen.dialect import Dialect
 from portanet.engines.codegen.expressions import expression
 from portanet.engines.scalar import (
@@ -111,7 +111,7 @@ class KernelWriter:
     ) -> tuple[list[str], str]:
         """The program's statements at `point`, and its last register. `prefix` tells a kernel's programs apart.
 
-        A program that holds a `Check` takes one lane.
+        A program that holds a `Check` takes one lane, unless the dialect's `check` takes more.
         """
         lines, registers = self.statements(program, point, itertools.repeat(accumulator), prefix)
         return lines, registers[-1]
@@ -151,8 +151,7 @@ class KernelWriter:
                         value = expression(dialect, primitive, given, *[registers[source] for source in args])
                 case Check(holds, checked, code, slot):
                     fault_word = self._pointer(slot, "fault_word", int64, is_written=True)
-                    report = dialect.report_fault(fault_word, registers[code], registers[checked])
-                    lines += dialect.branch(dialect.negate("!", registers[holds], bool_), [report])
+                    lines += dialect.check(registers[holds], fault_word, registers[code], registers[checked])
                     value = dialect.select(registers[holds], registers[checked], dialect.literal(0, int64), int64)
             lines.append(dialect.declare(name, instruction.dtype.arithmetic, value))
             registers.append(name)

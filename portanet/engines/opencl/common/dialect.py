@@ -202,6 +202,15 @@ class OpenCLDialect(Dialect):
     def reinterpret(self, pointer: str, dtype: DType) -> str:
         return f"((__global {storage_type(dtype)} *){pointer})"
 
+    def check(self, holds: str, fault_word: str, code: str, value: str) -> list[str]:
+        if self.lanes == 1:
+            return super().check(holds, fault_word, code, value)
+        lines = []
+        for lane in range(self.lanes):
+            report = self.report_fault(fault_word, self.lane(code, lane, int32), self.lane(value, lane, int64))
+            lines.append(f"if (!{self.lane(holds, lane, bool_)}) {report}")
+        return self.branch(f"!all({holds})", lines)
+
     def report_fault(self, fault_word: str, code: str, value: str) -> str:
         return f"report_fault({fault_word}, {code}, {value});"
 

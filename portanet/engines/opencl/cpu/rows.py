@@ -118,7 +118,9 @@ class RowLoops:
 
     def _sweep(self, sweep: Sweep, earlier: list[Total], prefetch: Callable[[Point], list[str]]) -> list[str]:
         writer, dtype = self.writer, self.rows.dtype
-        lanes, is_shared = self.lanes if sweep.can_vectorize else 1, lanes_share_a_row(self.rows, self.lanes)
+        is_shared = lanes_share_a_row(self.rows, self.lanes)
+        is_gathered = any(abs(each.strides[-1 if is_shared else len(self.rows.kept) - 1]) > 1 for each in sweep.reads)
+        lanes = 1 if is_gathered and not sweep.can_vectorize else self.lanes  # then a vector's checks cost more
         term_lanes = lanes if is_shared and not sweep.combines_parts else 1
         is_long = sweep.shape[0] == self.rows.length >= _LONG_ROW and not self.rows.spec.sizes_vary
         alternates = term_lanes > 1 and sweep.totals and is_long

@@ -201,3 +201,12 @@ def test_sorted_values_keep_their_bits(opencl, dtype):
 def test_keys_that_differ_in_only_some_bits(opencl, first, step):
     x = first + step * np.random.default_rng(0).integers(0, 600, 2000)
     assert_array_equal(pn.argsort(pn.asarray(x)), np.argsort(x, stable=True))
+
+
+@pytest.mark.parametrize("place", [0, 21, 47, 49])
+def test_a_check_in_a_vector_names_the_value_of_its_own_lane(opencl, place):
+    labels = np.arange(50) % 7
+    labels[place] = 99
+    for call in pn.take, lambda x, labels: F.nll_loss(pn.broadcast_to(x, (50, 7)), labels):
+        with pytest.raises(IndexError, match="99"):
+            call(pn.ones(7), pn.asarray(labels)).numpy()
