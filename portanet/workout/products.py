@@ -91,8 +91,11 @@ def channels_last_convolutions() -> None:
 @exercise
 def depthwise_convolutions() -> None:
     """The last strip of windows is ragged, and a stride gives the image's gradient in phases."""
-    strided = partial(F.conv2d, stride=(1, 2), padding=1, groups=5)
-    compare(partial(with_gradients, strided), *whole_numbers((2, 5, 3, 9), (5, 1, 2, 3)))
+
+    def strided(x: Tensor, weight: Tensor) -> list[Tensor]:
+        return with_gradients(partial(F.conv2d, stride=(1, 2), padding=1, groups=5), x, weight)
+
+    compare(strided, *whole_numbers((2, 5, 3, 9), (5, 1, 2, 3)))
 
 
 @exercise
