@@ -24,7 +24,7 @@ class Schedule(ABC, Generic[Source]):
         """The kernels to launch in turn, and the bytes of workspace that they share."""
         match spec:
             case MapSpec(program):
-                return [self._map(spec, program)], 0
+                return [self._map(spec, program, vectorize=can_vectorize(program))], 0
             case ReduceSpec() | RowSpec():
                 rows = Rows(spec)
                 return self._row_passes(rows, self.part_length(rows))
@@ -62,11 +62,11 @@ class Schedule(ABC, Generic[Source]):
         passes, workspace = rows.passes(-(-rows.length // span))
         return [self.row_pass(rows, each, span) for each in passes], workspace
 
-    def _map(self, spec: MapSpec, program: ScalarProgram) -> Source:
+    def _map(self, spec: MapSpec, program: ScalarProgram, *, vectorize: bool) -> Source:
         def body(writer: KernelWriter, point: Point) -> list[str]:
             return writer.run(program, point)[0]
 
-        return self.for_each(spec, program.shape, body, vectorize=can_vectorize(program))
+        return self.for_each(spec, program.shape, body, vectorize=vectorize)
 
     def _gather(self, spec: GatherSpec) -> Source:
         source, out = spec.source.as_bits(), spec.out.as_bits()

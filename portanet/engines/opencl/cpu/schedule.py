@@ -91,6 +91,8 @@ class CpuSchedule(OpenCLSchedule):
                 writer = self.writer(spec)
                 body, items = matvec.body(spec, writer, self.vector_bytes, self.work_items)
                 return [self.finish(spec, writer, body, (items, 1))], 0
+            case MapSpec(program):  # even one that checks its values goes in vectors
+                return [self._map_in_another_order(spec, program) or self._map(spec, program, vectorize=True)], 0
             case GatherMapSpec(program):
                 return [self.for_each(spec, *maps.with_lookups(spec), vectorize=can_vectorize(program))], 0
             case WinogradSpec():
@@ -158,14 +160,6 @@ class CpuSchedule(OpenCLSchedule):
         if stays_cached or spec.sizes_vary or spec.shape[spec.axis] == 1:
             return []
         return maps.prefetch_picked(spec, writer, point, self.lanes)
-
-    def _map(self, spec: MapSpec, program: ScalarProgram) -> KernelSource:
-        """Even one that checks its values goes in vectors."""
-
-        def body(writer: KernelWriter, point: Point) -> list[str]:
-            return writer.run(program, point)[0]
-
-        return self._map_in_another_order(spec, program) or self.for_each(spec, program.shape, body, vectorize=True)
 
     def _map_in_another_order(self, spec: MapSpec, program: ScalarProgram) -> KernelSource | None:
         """By squares or by whole rows, where that is faster and the work is worth a kernel that serves fewer shapes."""
